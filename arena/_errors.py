@@ -1,0 +1,17 @@
+"""The errors that arena raises."""
+
+
+class ArenaError(Exception):
+    """The base of arena's errors. A call that raises has created and freed no blob."""
+
+
+class StaleBlobError(ArenaError):
+    """A blob was used after it was freed. The message says what freed it."""
+
+
+class BudgetExceededError(ArenaError, MemoryError):
+    """The bytes asked for do not fit in the context's budget."""
+
+
+class FormatError(ArenaError, ValueError):
+    """A file is damaged, or is not what it should be."""

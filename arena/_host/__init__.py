@@ -1,0 +1,1 @@
+"""What the hosts share. Like them, it uses only the public API of the core."""

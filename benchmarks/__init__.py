@@ -1,0 +1,1 @@
+"""Measurements of arena beside its peers. Run them with `make bench`."""
