@@ -1,0 +1,1 @@
+"""The ONNX host: load, fold, save and run models whose weights are blobs."""

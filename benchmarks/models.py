@@ -1,0 +1,110 @@
+"""Real models for benchmarks and tests, exported or downloaded once.
+
+They are kept in $ARENA_MODELS (default ~/.cache/arena-models). Downloads need huggingface_hub,
+exports torch and transformers. `python -m benchmarks.models [NAME...]` fetches them ahead of time.
+"""
+
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from functools import partial
+from pathlib import Path
+
+
+def _download(repository, filename, target):
+    from huggingface_hub import hf_hub_download
+
+    shutil.copyfile(hf_hub_download(repository, filename), target)
+
+
+def _export(repository, inputs, target, *, head="AutoModel", dynamo=False, **config):
+    """Export unoptimised, so that the folding is left to the tools under test."""
+    import torch
+    import transformers
+
+    class FirstOutput(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.model = getattr(transformers, head).from_pretrained(repository, **config)
+
+        def forward(self, *tensors):
+            return self.model(**dict(zip(inputs, tensors, strict=True)))[0]
+
+    if inputs == _IMAGE:
+        examples, axes = (torch.zeros(2, 3, 224, 224),), {0: "batch"}
+    else:
+        examples = tuple(torch.ones(2, 16, dtype=torch.int64) for _ in inputs)
+        axes = {0: "batch", 1: "sequence"}
+    if dynamo:
+        options = {"dynamic_shapes": ((axes,) * len(inputs),), "optimize": False}
+    else:
+        options = {"dynamic_axes": dict.fromkeys(inputs, axes), "do_constant_folding": False}
+    torch.onnx.export(
+        FirstOutput().eval(),
+        examples,
+        str(target),
+        input_names=list(inputs),
+        output_names=["output"],
+        opset_version=18,
+        dynamo=dynamo,
+        **options,
+    )
+
+
+def _with_external_data(name, target):
+    import onnx
+
+    model = onnx.load(path(name))
+    onnx.save(model, target, save_as_external_data=True, location=f"{target.name}.data")
+
+
+_IMAGE = ("pixel_values",)
+_TEXT = ("input_ids", "attention_mask")
+_transformer = partial(_export, attn_implementation="eager")
+_RECIPES = {
+    "resnet50": partial(
+        _export, "microsoft/resnet-50", _IMAGE, head="AutoModelForImageClassification"
+    ),
+    "bert": partial(_transformer, "google-bert/bert-base-uncased", _TEXT),
+    "bert-external": partial(_with_external_data, "bert"),
+    "minilm": partial(_download, "Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"),
+    "minilm-quantized": partial(_download, "Xenova/all-MiniLM-L6-v2", "onnx/model_quantized.onnx"),
+    "piper": partial(
+        _download, "rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
+    ),
+    "distilgpt2": partial(
+        _transformer, "distilbert/distilgpt2", _TEXT, head="AutoModelForCausalLM", use_cache=False
+    ),
+    "dinov2": partial(_transformer, "facebook/dinov2-small", _IMAGE, dynamo=True),
+}
+NAMES = tuple(_RECIPES)
+
+
+def _folder(name):
+    return Path(os.environ.get("ARENA_MODELS", "~/.cache/arena-models")).expanduser() / name
+
+
+def path(name):
+    """The .onnx file of one of `NAMES`, made by a child process so that torch stays out of this."""
+    if not _folder(name).exists():
+        subprocess.run([sys.executable, __file__, name], check=True, stdout=sys.stderr)
+    return _folder(name) / "model.onnx"
+
+
+def _make(name):
+    folder = _folder(name)
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=folder.parent, prefix=".") as scratch:
+        draft = Path(scratch, name)
+        draft.mkdir()
+        _RECIPES[name](draft / "model.onnx")
+        draft.rename(folder)
+
+
+if __name__ == "__main__":
+    for name in sys.argv[1:] or NAMES:
+        if not _folder(name).exists():
+            _make(name)
+        print(path(name))
