@@ -1,0 +1,139 @@
+"""Improves a packing by many short, varied attempts. The attempts themselves run in C.
+
+`buffers` is always an array of (lower, upper, size) rows as csrc/pack/pack.h describes them.
+"""
+
+import time
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from arena.plan._native import ffi, lib
+
+Array = NDArray[np.int64]
+
+_MOST_TO_SEARCH = 2000  # buffers: the depth-first search is quadratic in time and memory
+_DEAD_ENDS = 200  # that the shortest attempt may meet
+
+
+def loads(buffers: Array) -> Array:
+    """The bytes that are live in each section."""
+    changes = np.zeros(buffers[:, 1].max() + 1, np.int64)
+    np.add.at(changes, buffers[:, 0], buffers[:, 2])
+    np.subtract.at(changes, buffers[:, 1], buffers[:, 2])
+    return changes.cumsum()[:-1]
+
+
+def first_fit(buffers: Array, order: NDArray[np.intp], deadline: float) -> Array:
+    """The offsets from putting each buffer, in `order`, in the lowest gap that holds it."""
+    indices = ffi.from_buffer("int32_t[]", order.astype(np.int32))
+    offsets = _call(lib.pack_first_fit, buffers, indices, deadline - time.monotonic())
+    assert offsets is not None
+    return offsets
+
+
+def _call(function: Any, buffers: Array, *arguments: object) -> Array | None:
+    rows = ffi.from_buffer("pack_buffer[]", np.ascontiguousarray(buffers))
+    offsets = np.empty(len(buffers), np.int64)
+    problem = (rows, len(buffers), buffers[:, 1].max())
+    status = function(problem, *arguments, ffi.from_buffer("int64_t[]", offsets))
+    if status == lib.PACK_NO_MEMORY:
+        raise MemoryError(f"no memory to pack {len(buffers)} buffers")
+    return offsets if status == lib.PACK_PLACED else None
+
+
+class Search:
+    """Lowers `offsets`, in place, towards a height of `goal`. The attempts are seeded."""
+
+    def __init__(self, buffers: Array, offsets: Array, goal: int) -> None:
+        self.height = int((offsets + buffers[:, 2]).max())
+        self._buffers, self._offsets, self._goal = buffers, offsets, goal
+        self._random = np.random.default_rng(0)
+        self._attempts = 0
+        self._priority = np.log(buffers[:, 2])
+        self._trouble = np.zeros((2, buffers[:, 1].max()), np.float32)
+
+    def improve(self, deadline: float) -> None:
+        """Make one attempt, and keep its packing if that is lower."""
+        self._attempts += 1
+        greedy = len(self._buffers) > _MOST_TO_SEARCH or self._attempts % 4 == 1
+        offsets = self._promote(deadline) if greedy else self._descend(deadline)
+        if offsets is not None and (height := (offsets + self._buffers[:, 2]).max()) < self.height:
+            self._offsets[:], self.height = offsets, int(height)
+
+    def _promote(self, deadline: float) -> Array:
+        """Pack greedily, and move the buffers that end up too high forward for the next time."""
+        offsets = first_fit(self._buffers, np.argsort(-self._priority, kind="stable"), deadline)
+        too_high = offsets + self._buffers[:, 2] > (self._goal + self.height) // 2
+        self._priority[too_high] += self._random.random(too_high.sum())
+        return offsets
+
+    def _descend(self, deadline: float) -> Array | None:
+        """Search depth first, either for the goal itself or for a step towards it.
+
+        The goal is often the easier of the two: with no byte to spare, mistakes show at once.
+        """
+        random = self._random
+        exact = random.random() < 0.4
+        gap = self.height - 1 - self._goal
+        spare = 0 if exact else int(gap * (1 - random.random() ** 2 / 2))
+        unit = (self.height >> 29) + 1  # C counts in 32 bits; rounding sizes up is safe
+        buffers = self._buffers.copy()
+        buffers[:, 2] = -(-buffers[:, 2] // unit)
+        share = random.choice([0, 0.9, 1])
+        blocks, block_of, within = _fuse(buffers, share, random)
+
+        rank = np.log(blocks[:, 1] - blocks[:, 0]) + random.random() * np.log(blocks[:, 2])
+        rank += random.normal(0, 0.3, len(blocks))
+        trouble = self._trouble[int(exact)]
+        trouble *= 0.9
+        strategy = {
+            "capacity": max((self._goal + spare) // unit, loads(blocks).max()),
+            "reserve": int(spare // unit * random.random() * 0.6),
+            # Mostly short attempts, and a few long ones: no one length suits every problem.
+            "dead_ends": _DEAD_ENDS << min(random.geometric(0.6) - 1, 8),
+            "seconds": deadline - time.monotonic(),
+            "lowest_first": not exact and random.random() < 0.5,
+            "rank": ffi.from_buffer("float[]", rank.astype(np.float32)),
+            "snugness": random.choice([1.0, 3.0]),
+            "trouble": ffi.from_buffer("float[]", trouble),
+        }
+        offsets = _call(lib.pack_search, blocks, strategy)
+        return None if offsets is None else (offsets[block_of] + within) * unit
+
+
+def _fuse(buffers: Array, share: float, random: np.random.Generator) -> tuple[Array, Array, Array]:
+    """Join buffers that form a rectangle into blocks, and those again, to shrink the problem.
+
+    Two form a rectangle if they have one lifetime, or one size and one starts as the other ends.
+    This can rule out the best packing, so it is random, and each pair joins with chance `share`.
+    Returns the blocks, and each buffer's block and offset within it.
+    """
+    blocks = dict(enumerate(map(tuple, buffers.tolist())))
+    joins = []  # (part, whole, the part's offset in the whole)
+    waiting = random.permutation(len(buffers)).tolist() if share else []
+    by_edge: dict[tuple[str, int, int], list[int]] = {}
+    for index in waiting:
+        lower, upper, size = blocks[index]
+        edges = [("span", lower, upper), ("starts", lower, size), ("ends", upper, size)]
+        mates = [("span", lower, upper), ("ends", lower, size), ("starts", upper, size)]
+        other = next((i for edge in mates for i in by_edge.get(edge, ()) if i in blocks), None)
+        if other is None or random.random() >= share:
+            for edge in edges:
+                by_edge.setdefault(edge, []).append(index)
+            continue
+        other_lower, other_upper, other_size = blocks.pop(other)
+        below = other_size if other_lower == lower else 0
+        whole = len(buffers) + len(joins) // 2
+        del blocks[index]
+        blocks[whole] = (min(lower, other_lower), max(upper, other_upper), below + size)
+        joins += [(other, whole, 0), (index, whole, below)]
+        waiting.append(whole)
+
+    kept = sorted(blocks, key=blocks.__getitem__)
+    places = {index: (block, 0) for block, index in enumerate(kept)}
+    for part, whole, offset in reversed(joins):
+        places[part] = (places[whole][0], places[whole][1] + offset)
+    block_of, within = np.array([places[index] for index in range(len(buffers))]).T
+    return np.array([blocks[index] for index in kept]), block_of, within
