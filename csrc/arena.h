@@ -1,0 +1,159 @@
+/* The C core of arena: it owns the bytes, and its caller knows what they mean.
+ *
+ * Every function may be called from any thread. A negative result is an `arena_status` or a
+ * negated errno, and means that no blob was created or freed.
+ * cffi reads this file as it is, less the preprocessor lines. */
+#pragma once
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+typedef struct arena_heap arena_heap;
+typedef struct arena_thread arena_thread;
+
+/* Positive, increasing, and never reused in the process. */
+typedef int64_t arena_id;
+
+typedef enum {
+    ARENA_OK = 0,
+    ARENA_STALE = -1001,         /* no live blob has this id */
+    ARENA_CLOSED = -1002,        /* the heap was closed */
+    ARENA_OVER_BUDGET = -1003,   /* nothing more can be compacted or spilled */
+    ARENA_NO_CHECKPOINT = -1004, /* this thread has no such checkpoint open */
+    ARENA_PINNED = -1005,        /* the bytes would have to move, but a view points at them */
+    ARENA_SHORT_FILE = -1006,    /* a file ended before the bytes that were asked for */
+} arena_status;
+
+enum {
+    ARENA_MAX_OPERANDS = 3,
+    ARENA_MAX_RANK = 64,
+    ARENA_LARGE = 262144, /* blobs of this size and more get a mapping of their own */
+};
+
+/* ---- Heaps ---- */
+
+typedef struct {
+    size_t live_blobs, live_bytes, resident_bytes, peak_resident_bytes, pinned_bytes, spilled_bytes;
+} arena_stats;
+
+/* `budget` is SIZE_MAX for none, and `spill_dir` may be NULL. NULL if memory ran out. */
+arena_heap *arena_new(size_t budget, const char *spill_dir);
+/* Frees every blob. Views stay readable. */
+void arena_close(arena_heap *heap);
+/* Closes the heap and gives up the pointer. The heap goes with its last view and thread. */
+void arena_delete(arena_heap *heap);
+arena_stats arena_get_stats(arena_heap *heap);
+/* Walks the whole heap. Returns NULL, or the first broken invariant. */
+const char *arena_verify(arena_heap *heap);
+
+/* ---- Views ---- */
+
+/* Keeps bytes in place. Starts zeroed; releasing it again, or unused, does nothing. */
+typedef struct {
+    arena_heap *heap;
+    arena_id id;
+    char *bytes;
+    bool is_loan;
+} arena_view;
+
+int arena_view_blob(arena_heap *heap, arena_id id, arena_view *view);
+/* A draft: writable bytes that belong to the view alone, unless `arena_publish` makes them a blob.
+ */
+int arena_draft(arena_heap *heap, size_t size, bool zeroed, arena_view *view);
+/* A read-only draft over a range of a file. It cannot be published. */
+int arena_draft_file(arena_heap *heap, int fd, int64_t offset, size_t size, arena_view *view);
+/* Takes part of such a draft out of resident memory. It comes back if it is read again. */
+void arena_rest_file_pages(char *start, size_t size);
+/* A loan keeps the address but not the bytes: once they go, reading it faults. */
+int arena_lend(arena_heap *heap, arena_id id, arena_view *loan);
+/* Lends a draft, which may move to pages of its own first. */
+int arena_lend_draft(arena_view *draft, arena_view *loan);
+void arena_release(arena_view *view);
+
+/* ---- Blobs ----
+ * `thread` comes to hold the blob; NULL stands for one with no checkpoint open.
+ * `layout` is the caller's number for a dtype and shape: only equal layouts are uniqued. */
+
+/* Copies and uniques under the heap's lock, so large blobs do better through a draft. */
+arena_id arena_put(arena_heap *heap, arena_thread *thread, uint64_t layout, const void *bytes,
+                   size_t size);
+/* A blob with these bytes, or 0. Compares outside the lock, and may miss one after a collision. */
+arena_id arena_find(arena_heap *heap, uint64_t layout, uint64_t hash, const void *bytes,
+                    size_t size);
+/* Makes a draft a blob, or gives the equal one. `twin` is what `arena_find` said, or 0. */
+arena_id arena_publish(arena_view *draft, arena_thread *thread, uint64_t layout, uint64_t hash,
+                       arena_id twin);
+/* A blob whose bytes are elsewhere, or are computed from `operands`, which it keeps alive. */
+arena_id arena_declare(arena_heap *heap, arena_thread *thread, const arena_id *operands, int count);
+int arena_hold(arena_heap *heap, arena_thread *thread, arena_id id);
+
+/* ---- Lifetime ---- */
+
+typedef enum { ARENA_COLLECTED, ARENA_ROLLED_BACK, ARENA_ABANDONED, ARENA_SHUT_DOWN } arena_fate;
+
+typedef struct {
+    size_t freed_blobs, freed_bytes, moved_bytes;
+} arena_collection;
+
+/* One thread's checkpoints, which only that thread may use. Deleting it commits them. */
+arena_thread *arena_thread_new(arena_heap *heap);
+void arena_thread_delete(arena_thread *thread);
+int64_t arena_checkpoint(arena_thread *thread);
+int arena_commit(arena_thread *thread, int64_t checkpoint);
+int arena_rollback(arena_thread *thread, int64_t checkpoint);
+
+/* Call before marking. The sweep spares what is held from then on, which marking may have missed.
+ */
+uint64_t arena_begin_marking(arena_heap *heap);
+int arena_sweep(arena_heap *heap, arena_thread *thread, uint64_t began, const arena_id *marked,
+                size_t count, arena_collection *result);
+/* Frees a blob as soon as no other blob has it as an operand, whoever holds it. */
+void arena_abandon(arena_heap *heap, arena_id id);
+
+/* Lists freed blobs that share a fate. They are listed again until they are buried. */
+size_t arena_freed(arena_heap *heap, arena_id *ids, size_t capacity, arena_fate *fate);
+/* Takes the list up to and including this blob, unless that was done already. */
+void arena_bury(arena_heap *heap, arena_id last);
+
+/* ---- Kernels ---- */
+
+/* One loop of a strided copy, with the step in bytes on each side. */
+typedef struct {
+    int64_t count, from, to;
+} arena_axis;
+
+/* Which items to copy: those of the loops or, if there are `picks`, the items at those offsets,
+ * which ascend and land side by side. Files are read through `window`, unless it is one run. */
+typedef struct {
+    size_t item;
+    const arena_axis *axes;
+    int rank;
+    const int64_t *picks;
+    size_t pick_count;
+    char *window;
+    size_t window_size;
+} arena_selection;
+
+void arena_read_memory(const char *from, char *to, const arena_selection *selection);
+int arena_read_file(int fd, int64_t offset, char *to, const arena_selection *selection);
+/* A blob that is spilled stays so. */
+int arena_read_blob(arena_heap *heap, arena_id id, int64_t offset, char *to,
+                    const arena_selection *selection);
+
+/* Hashes `from`, and copies it in the same pass unless `to` is NULL. */
+uint64_t arena_hash(void *to, const void *from, size_t size);
+
+typedef enum {
+    ARENA_FLOAT_TO_HALF,
+    ARENA_HALF_TO_FLOAT,
+    ARENA_FLOAT_TO_BFLOAT,
+    ARENA_BFLOAT_TO_FLOAT,
+} arena_conversion;
+
+/* Rounds to nearest even. False, with nothing written, if these kernels have no such cast. */
+bool arena_cast(arena_conversion conversion, void *to, const void *from, size_t count);
+
+/* The kernel sets that this CPU can run, the default first; NULL past the last. */
+const char *arena_kernels_name(int index);
+void arena_use_kernels(int index);

@@ -1,0 +1,120 @@
+/* The birth of blobs, and uniquing. A hash only finds the candidates: bytes decide. */
+#include <errno.h>
+#include <string.h>
+
+#include "core/heap.h"
+#include "kernels/file.h"
+
+/* 1, 0, or an error from the spill file. */
+static int has_bytes(const Blob *blob, const char *bytes) {
+    if (blob->bytes) return memcmp(blob->bytes, bytes, blob->size) == 0;
+    char piece[32768];
+    for (size_t done = 0; done < blob->size; done += sizeof piece) {
+        size_t size = blob->size - done < sizeof piece ? blob->size - done : sizeof piece;
+        int64_t offset = blob->spilled.offset + (int64_t)done;
+        int status = file_read(blob->spilled.file->fd, offset, piece, size);
+        if (status || memcmp(piece, bytes + done, size) != 0) return status;
+    }
+    return 1;
+}
+
+/* Holds the blob that has these bytes and returns its id, or 0 if there is none. */
+static arena_id hold_equal(arena_heap *heap, arena_thread *thread, uint64_t layout, uint32_t hash,
+                           const char *bytes, size_t size, arena_id twin) {
+    Blob *blob;
+    for (size_t probe = 0; (blob = index_next(heap, layout, hash, size, &probe));) {
+        int equal = blob->id == twin ? 1 : has_bytes(blob, bytes);
+        if (equal < 0) return equal;
+        if (!equal) continue;
+        blob->warm = true;
+        hold(heap, thread, blob);
+        return blob->id;
+    }
+    return 0;
+}
+
+static arena_id bring_to_life(arena_heap *heap, arena_thread *thread, Blob *blob) {
+    blob->state = BLOB_LIVE;
+    heap->stats.live_blobs++;
+    heap->stats.live_bytes += blob->size;
+    hold(heap, thread, blob);
+    return blob->id;
+}
+
+static arena_id publish(arena_view *view, arena_thread *thread, uint64_t layout, uint32_t hash,
+                        arena_id twin) {
+    arena_heap *heap = view->heap;
+    Blob *draft = table_find(heap, view->id);
+    arena_id result = heap->closed ? ARENA_CLOSED : hold_reserve(thread, 1);
+    if (!result) result = hold_equal(heap, thread, layout, hash, draft->bytes, draft->size, twin);
+    if (!result) result = index_reserve(heap);
+    if (result) return result;
+    draft->layout = layout;
+    draft->hash = hash;
+    index_insert(heap, draft);
+    return bring_to_life(heap, thread, draft);
+}
+
+arena_id arena_publish(arena_view *draft, arena_thread *thread, uint64_t layout, uint64_t hash,
+                       arena_id twin) {
+    heap_lock(draft->heap);
+    arena_id result = publish(draft, thread, layout, (uint32_t)hash, twin);
+    heap_unlock(draft->heap);
+    return result;
+}
+
+arena_id arena_put(arena_heap *heap, arena_thread *thread, uint64_t layout, const void *bytes,
+                   size_t size) {
+    uint32_t hash = (uint32_t)arena_hash(NULL, bytes, size);
+    arena_view draft = {0};
+    heap_lock(heap);
+    arena_id result = hold_reserve(thread, 1);
+    if (!result) result = hold_equal(heap, thread, layout, hash, bytes, size, 0);
+    if (!result) result = draft_new(heap, size, false, &draft);
+    if (!result) {
+        memcpy(draft.bytes, bytes, size);
+        /* This searches again, since making room may have let another thread in. */
+        result = publish(&draft, thread, layout, hash, 0);
+        view_end(&draft);
+    }
+    heap_unlock(heap);
+    return result;
+}
+
+arena_id arena_find(arena_heap *heap, uint64_t layout, uint64_t hash, const void *bytes,
+                    size_t size) {
+    arena_id result = 0;
+    heap_lock(heap);
+    Blob *candidate = index_next(heap, layout, (uint32_t)hash, size, &(size_t){0});
+    if (candidate) {
+        Blob was = reader_begin(heap, candidate);
+        int equal = has_bytes(&was, bytes);
+        reader_end(heap, was.id);
+        result = equal > 0 ? was.id : equal;
+    }
+    heap_unlock(heap);
+    return result;
+}
+
+arena_id arena_declare(arena_heap *heap, arena_thread *thread, const arena_id *operands,
+                       int count) {
+    if (count < 0 || count > ARENA_MAX_OPERANDS) return -EINVAL;
+    Blob *found[ARENA_MAX_OPERANDS];
+    heap_lock(heap);
+    arena_id result = table_reserve(heap);
+    if (!result) result = hold_reserve(thread, (size_t)count + 1);
+    for (int i = 0; i < count && !result; i++)
+        result = table_find_live(heap, operands[i], &found[i]);
+    if (!result) {
+        Blob *blob = table_append(heap);
+        blob->declared = true;
+        for (int i = 0; i < count; i++) {
+            blob->operands[i] = operands[i];
+            found[i]->users++;
+            hold(heap, thread, found[i]);
+        }
+        result = bring_to_life(heap, thread, blob);
+    }
+    heap_unlock(heap);
+    return result;
+}

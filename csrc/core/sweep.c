@@ -1,0 +1,150 @@
+/* The death of blobs. Nothing here allocates, so freeing cannot fail halfway. */
+#include "core/heap.h"
+
+/* What one call may free. */
+typedef struct {
+    arena_fate fate;
+    bool frees_committed;
+    uint64_t began; /* spares the blobs held since */
+} Verdict;
+
+static bool is_doomed(const Blob *blob, Verdict verdict) {
+    if (blob->state != BLOB_LIVE || blob->users) return false;
+    if (blob->abandoned || verdict.fate == ARENA_SHUT_DOWN) return true;
+    return !blob->marked && !blob->holds && blob->held_at < verdict.began &&
+           (verdict.frees_committed || !blob->committed);
+}
+
+static void free_one(arena_heap *heap, Blob *blob, arena_fate fate) {
+    if (!blob->declared) index_remove(heap, blob);
+    heap->stats.live_blobs--;
+    heap->stats.live_bytes -= blob->size;
+    if (!blob->bytes) heap->stats.spilled_bytes -= blob->size;
+    blob->state = BLOB_FREED;
+    blob->fate = (uint8_t)fate;
+    storage_settle(heap, blob);
+
+    uint32_t position = (uint32_t)(blob - heap->table.items);
+    if (heap->freed.count++)
+        heap->table.items[heap->freed.last].next_freed = position;
+    else
+        heap->freed.first = position;
+    heap->freed.last = position;
+}
+
+/* Frees a doomed blob, then the operands that this dooms. The queue doubles as the work list. */
+static void free_if_doomed(arena_heap *heap, Blob *blob, Verdict verdict) {
+    if (!is_doomed(blob, verdict)) return;
+    free_one(heap, blob, verdict.fate);
+    for (;; blob = &heap->table.items[blob->next_freed]) {
+        for (int i = 0; blob->declared && i < ARENA_MAX_OPERANDS && blob->operands[i]; i++) {
+            Blob *operand = table_find(heap, blob->operands[i]);
+            operand->users--;
+            if (is_doomed(operand, verdict)) free_one(heap, operand, verdict.fate);
+        }
+        if (blob == &heap->table.items[heap->freed.last]) return;
+    }
+}
+
+/* The youngest go first, which lets the top of the current slab come down. */
+static void free_doomed_in_table(arena_heap *heap, Verdict verdict) {
+    for (size_t i = heap->table.count; i--;) free_if_doomed(heap, &heap->table.items[i], verdict);
+}
+
+void release_holds(arena_thread *thread, size_t start, arena_fate fate, uint64_t began) {
+    arena_heap *heap = thread->heap;
+    arena_id *log = thread->log.items;
+    size_t end = thread->log.count;
+    Blob *blob;
+    for (size_t i = start; i < end; i++) {
+        if (table_find_live(heap, log[i], &blob)) continue;
+        blob->holds--;
+        blob->last_holder = 0;
+    }
+    for (size_t i = end; i-- > start;)
+        if (!table_find_live(heap, log[i], &blob))
+            free_if_doomed(heap, blob, (Verdict){fate, false, began});
+
+    thread->log.count = start;
+    for (size_t i = start; i < end && fate == ARENA_COLLECTED; i++) {
+        if (table_find_live(heap, log[i], &blob) || blob->last_holder == thread->number) continue;
+        blob->holds++;
+        blob->last_holder = thread->number;
+        log[thread->log.count++] = blob->id;
+    }
+}
+
+void free_all(arena_heap *heap) {
+    free_doomed_in_table(heap, (Verdict){.fate = ARENA_SHUT_DOWN});
+}
+
+void arena_abandon(arena_heap *heap, arena_id id) {
+    Blob *blob;
+    heap_lock(heap);
+    if (!table_find_live(heap, id, &blob)) {
+        blob->abandoned = true;
+        free_if_doomed(heap, blob, (Verdict){.fate = ARENA_ABANDONED});
+    }
+    heap_unlock(heap);
+}
+
+uint64_t arena_begin_marking(arena_heap *heap) {
+    heap_lock(heap);
+    uint64_t began = ++heap->clock;
+    heap_unlock(heap);
+    return began;
+}
+
+static void set_marks(arena_heap *heap, const arena_id *ids, size_t count, bool marked) {
+    Blob *blob;
+    for (size_t i = 0; i < count; i++)
+        if (!table_find_live(heap, ids[i], &blob)) blob->marked = marked;
+}
+
+int arena_sweep(arena_heap *heap, arena_thread *thread, uint64_t began, const arena_id *marked,
+                size_t count, arena_collection *result) {
+    heap_lock(heap);
+    int status = heap->closed ? ARENA_CLOSED : ARENA_OK;
+    if (!status) {
+        arena_stats before = heap->stats;
+        set_marks(heap, marked, count, true);
+        if (thread && thread->checkpoints.count) {
+            size_t start = thread->checkpoints.items[thread->checkpoints.count - 1].log_length;
+            release_holds(thread, start, ARENA_COLLECTED, began);
+        } else {
+            free_doomed_in_table(heap, (Verdict){ARENA_COLLECTED, true, began});
+        }
+        set_marks(heap, marked, count, false);
+        result->freed_blobs = before.live_blobs - heap->stats.live_blobs;
+        result->freed_bytes = before.live_bytes - heap->stats.live_bytes;
+        result->moved_bytes = compact(heap, false);
+    }
+    heap_unlock(heap);
+    return status;
+}
+
+size_t arena_freed(arena_heap *heap, arena_id *ids, size_t capacity, arena_fate *fate) {
+    size_t count = 0;
+    heap_lock(heap);
+    for (size_t at = heap->freed.first; count < capacity && count < heap->freed.count;) {
+        const Blob *blob = &heap->table.items[at];
+        if (count && blob->fate != *fate) break;
+        *fate = blob->fate;
+        ids[count++] = blob->id;
+        at = blob->next_freed;
+    }
+    heap_unlock(heap);
+    return count;
+}
+
+void arena_bury(arena_heap *heap, arena_id last) {
+    heap_lock(heap);
+    const Blob *until = table_find(heap, last);
+    for (; until && until->state == BLOB_FREED; heap->freed.count--) {
+        Blob *blob = &heap->table.items[heap->freed.first];
+        heap->freed.first = blob->next_freed;
+        blob->state = BLOB_NAMELESS;
+        heap->vacant += blob_is_vacant(blob);
+    }
+    heap_unlock(heap);
+}
