@@ -15,3 +15,19 @@ class BudgetExceededError(ArenaError, MemoryError):
 
 class FormatError(ArenaError, ValueError):
     """A file is damaged, or is not what it should be."""
+
+
+class ArgumentError(ArenaError, ValueError):
+    """A blob of another context, or a size that no blob can have."""
+
+
+class OutOfMemoryError(ArenaError, MemoryError):
+    """The operating system refused memory."""
+
+
+class BadIndexError(IndexError, ValueError):
+    """NumPy's error for a wrong index, which is a wrong argument too."""
+
+
+class BadScalarError(OverflowError, ValueError):
+    """NumPy's error for a scalar that the dtype cannot hold, which is a wrong argument too."""

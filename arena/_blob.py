@@ -1,0 +1,226 @@
+"""`Blob`: the handle that users hold."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, NoReturn, Protocol, Self, SupportsIndex, final
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from arena import _reading, _recipes
+from arena._arguments import ShapeLike, as_size
+from arena._heap import Array, Bytes
+from arena._operators import LAYOUT_FUNCTIONS, REDUCTIONS, Operators, call_on_views
+from arena._sources import DType, Freed, Handle, Shape, Source, Stored, operands_of, source_of
+
+if TYPE_CHECKING:
+    from arena._context import Context
+
+_DLPACK_CPU = 1
+_UFUNC_OPTIONS = {"dtype", "casting", "signature"}
+
+
+class _File(Protocol):
+    def fileno(self) -> int: ...
+
+
+@final
+class Blob(Handle, Operators):
+    """A handle to an immutable tensor. Get one from a `Context`.
+
+    Layout changes, casts, operators and elementwise ufuncs give lazy blobs: recipes that cost
+    no bytes, whose values are NumPy's bit for bit. `==` means "the same blob"; compare values
+    with `np.equal`. Once a blob is freed, reading it raises `StaleBlobError`.
+    """
+
+    __slots__ = ("_context",)
+
+    def __init__(
+        self, context: Context, id: int, shape: Shape, dtype: DType, source: Source, /
+    ) -> None:
+        self._context = context
+        self._id = id
+        self._shape = shape
+        self._dtype = dtype
+        self._source = source
+
+    @property
+    def context(self) -> Context:
+        return self._context
+
+    @property
+    def id(self) -> int:
+        """A number that the process never reuses. It keeps nothing alive."""
+        return self._id
+
+    @property
+    def shape(self) -> Shape:
+        return self._shape
+
+    @property
+    def dtype(self) -> DType:
+        return self._dtype
+
+    @property
+    def ndim(self) -> int:
+        return len(self._shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self._shape)
+
+    @property
+    def nbytes(self) -> int:
+        """The size of the value, whether or not it is stored."""
+        return _reading.size_of(self)
+
+    @property
+    def alive(self) -> bool:
+        return not isinstance(self._source, Freed)
+
+    @property
+    def operands(self) -> tuple[Blob, ...]:
+        """The blobs that a lazy blob is computed from. Empty for any other."""
+        return operands_of(source_of(self))
+
+    def numpy(self) -> Array:
+        """A read-only, C-contiguous view, which stays right even after the blob is freed.
+
+        There is no copy if the bytes already lie that way. Otherwise each call computes them
+        anew, and they go with the view.
+        """
+        return _reading.view(self._context._heap, self)
+
+    def chunks(self) -> Iterator[Bytes]:
+        """The C-order bytes as successive read-only arrays of at most 4 MiB."""
+        source_of(self)
+        return _reading.chunks(self._context._heap, self)
+
+    def write_to(self, file: _File | int, offset: int) -> None:
+        """Stream the C-order bytes to `offset` of a file, leaving its position alone.
+
+        Mapped bytes are copied by the kernel. The file must be seekable and not in append mode.
+        """
+        descriptor = file if isinstance(file, int) else file.fileno()
+        _reading.write_to(self._context._heap, self, descriptor, as_size(operator.index(offset)))
+
+    def materialize(self) -> Blob:
+        """The stored, uniqued blob with this value. It keeps no operands."""
+        store, is_stored = self._context._store, isinstance(source_of(self), Stored)
+        store.registry.locked(store.registry.hold, self._id)
+        if is_stored:
+            return self
+        return store.write(
+            self._shape, self._dtype, lambda to: _reading.copy_into(store.heap, self, to)
+        )
+
+    def lend(self) -> memoryview:
+        """The bytes at a fixed address, for a host that never lets go of a pointer.
+
+        The buffer does not keep them. Once the blob is freed, reading the buffer faults.
+        """
+        return _reading.lend(self._context._heap, self._context._store.registry, self)
+
+    @property
+    def T(self) -> Blob:
+        return self.transpose()
+
+    def transpose(self, *axes: SupportsIndex | Sequence[SupportsIndex] | None) -> Blob:
+        return self._context._store.declare(*_recipes.transpose(self, axes))
+
+    def reshape(self, shape: ShapeLike, *more: SupportsIndex) -> Blob:
+        return self._context._store.declare(*_recipes.reshape(self, (shape, *more)))
+
+    def broadcast_to(self, shape: ShapeLike) -> Blob:
+        return self._context._store.declare(*_recipes.broadcast(self, shape))
+
+    def astype(self, dtype: DTypeLike) -> Blob:
+        return self._context._store.declare(*_recipes.astype(self, dtype))
+
+    def __getitem__(self, key: object) -> Blob:
+        return self._context._store.declare(*_recipes.index(self, key))
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: object, **options: Any) -> Any:
+        if method != "__call__" or ufunc.signature:
+            self._refuse(f"np.{ufunc.__name__}" + ("" if ufunc.signature else f".{method}"))
+        if unknown := options.keys() - _UFUNC_OPTIONS:
+            raise TypeError(f"blobs are immutable, and take no {min(unknown)}= in a ufunc")
+        return self._apply(ufunc, inputs, options)
+
+    def __array_function__(
+        self, function: Callable[..., Any], types: object, args: Any, kwargs: Any
+    ) -> Any:
+        if function is np.where and len(args) == 3:
+            return self._apply(function, args, {})
+        if function in REDUCTIONS:
+            self._refuse(f"np.{function.__name__}")
+        if function in LAYOUT_FUNCTIONS:
+            return LAYOUT_FUNCTIONS[function](*args, **kwargs)
+        return call_on_views(function, args, kwargs)
+
+    def _apply(
+        self, function: Callable[..., Any], inputs: Sequence[object], options: dict[str, Any]
+    ) -> Blob | tuple[Blob, ...]:
+        store = self._context._store
+        arguments = [self._as_argument(value) for value in inputs]
+        operations = _recipes.elementwise(function, arguments, **options)
+        if len(operations) == 1 and not any(isinstance(each, np.ndarray) for each in arguments):
+            return store.declare(*operations[0].of(arguments))
+        # Several blobs are made here, and a failure must leave none of them.
+        with store.speculate() as checkpoint:
+            arguments = [store.put(a) if isinstance(a, np.ndarray) else a for a in arguments]
+            results = tuple(store.declare(*operation.of(arguments)) for operation in operations)
+            store.heap.commit(checkpoint)
+        return results[0] if len(results) == 1 else results
+
+    def _as_argument(self, value: object) -> object:
+        if isinstance(value, Blob):
+            return self._context._own(value)
+        is_scalar = isinstance(value, int | float | complex | str | bytes | np.generic)
+        return value if is_scalar and not isinstance(value, np.void) else np.asarray(value)
+
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Array:
+        return np.asarray(self.numpy(), dtype, copy=copy)
+
+    def __dlpack__(self, **options: Any) -> Any:
+        return self.numpy().__dlpack__(**options)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return _DLPACK_CPU, 0
+
+    # There is one handle for each blob. NumPy must not get to answer these with an array.
+    def __eq__(self, other: object) -> bool:
+        return self is other
+
+    def __ne__(self, other: object) -> bool:
+        return self is not other
+
+    __hash__ = object.__hash__
+
+    def __bool__(self) -> NoReturn:
+        raise TypeError("a blob has no truth value: test blob.alive, or blob.numpy().any()")
+
+    def __iter__(self) -> NoReturn:
+        raise TypeError("a blob cannot be iterated: use blob.numpy() or blob.chunks()")
+
+    def __copy__(self) -> Self:
+        return self
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(
+            "a blob cannot be pickled, since it belongs to a context of this process. "
+            "Send blob.numpy() and put() it on the other side, or save to a file and map that."
+        )
+
+    def __repr__(self) -> str:
+        kind = "lazy" if operands_of(self._source) else type(self._source).__name__.lower()
+        return f"<Blob {self._id}: {self._dtype}{list(self._shape)}, {kind}>"
+
+    def _refuse(self, name: str) -> NoReturn:
+        raise TypeError(f"{name} is not elementwise, so it cannot be lazy: call it on blob.numpy()")

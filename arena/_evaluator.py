@@ -1,0 +1,152 @@
+"""Runs a compiled recipe tile by tile, in a few registers that fit the CPU's cache."""
+
+import functools
+import math
+import operator
+from collections.abc import Callable
+from typing import Self
+
+import numpy as np
+
+from arena import _heap
+from arena._access import Access, contiguous_strides, tile_shape, tiles
+from arena._heap import Array, Heap
+from arena._program import Compute, Load, Pick, Positions, Program, Read, Step
+from arena._recipes import convert
+from arena._sources import Shape
+
+_REGISTER_BYTES = 256 << 10
+_ALL_REGISTERS_BYTES = 2 << 20
+_WINDOW_BYTES = 256 << 10
+
+# Computes one step for the tile that starts at the given turn of the loops.
+Task = Callable[[Shape], object]
+
+
+def share_of_budget(heap: Heap, wanted: int, parts: int) -> int:
+    """Working memory shrinks with a small budget, so that streaming still fits."""
+    return wanted if heap.budget is None else min(wanted, heap.budget // parts)
+
+
+class Evaluator:
+    """Computes boxes of a program's result. Its memory is the heap's until the block ends."""
+
+    def __init__(self, heap: Heap, program: Program) -> None:
+        self.loops, self._steps = program
+        self._result = self._steps[-1]
+        self.favoured = {
+            min((abs(stride), loop) for loop, stride in enumerate(strides) if stride)[1]
+            for step in self._steps
+            if isinstance(step.action, Load) and any(strides := step.action.access.strides)
+        }
+        self._is_plain_copy = isinstance(self._result.action, Load)
+        self._registers = {} if self._is_plain_copy else _assign_registers(self._steps)
+        count = len(set(self._registers.values()))
+        item = max(step.dtype.itemsize for step in self._steps)
+        room = min(_REGISTER_BYTES, share_of_budget(heap, _ALL_REGISTERS_BYTES, 16) // (count or 1))
+        self._capacity = min(max(room // item, 1), math.prod(self.loops))
+        self._register_size = -(-self._capacity * item // 64) * 64
+        window = min(share_of_budget(heap, _WINDOW_BYTES, 32), 16 * item * math.prod(self.loops))
+
+        self._scratch = heap.draft(count * self._register_size + window, zeroed=True)
+        self._base = self._scratch.address
+        self._window = (self._base + count * self._register_size, window)
+        self._prepared: dict[Shape, tuple[list[Task], Shape]] = {}
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._prepared.clear()
+        self._scratch.release()
+
+    def fill(self, to: int, start: Shape, extent: Shape) -> None:
+        """Write a box of the result at `to`, in C order."""
+        item = self._result.dtype.itemsize
+        steps = contiguous_strides(extent, item)
+        if isinstance(self._result.action, Load):
+            read, access = self._result.action
+            box = _heap.select(item, zip(extent, access.strides, steps), window=self._window)
+            read(access.at(start), to, box)
+            return
+
+        target = Access(to - Access(0, steps).at(start), steps)
+        result = self._address(self._result)
+        outputs: dict[Shape, _heap.Selection] = {}
+        # A value is the same whenever it is read, so it gives no warnings.
+        with np.errstate(all="ignore"):
+            tile = tile_shape(extent, self._capacity, self.favoured)
+            for corner, size in tiles(start, extent, tile):
+                if size not in self._prepared:
+                    self._prepared[size] = self._prepare(size)
+                tasks, result_steps = self._prepared[size]
+                for task in tasks:
+                    task(corner)
+                if size not in outputs:
+                    outputs[size] = _heap.select(item, zip(size, result_steps, steps))
+                _heap.read_memory(result, target.at(corner), outputs[size])
+
+    def _address(self, step: Step) -> int:
+        return self._base + self._registers[step] * self._register_size
+
+    def _prepare(self, size: Shape) -> tuple[list[Task], Shape]:
+        """Bind the steps to their registers, for tiles of one size."""
+        memory = _heap.expose(self._base, self._window[0] - self._base, None, writable=True)
+        values: dict[Step, Array] = {}
+        tasks = []
+        for step in self._steps:
+            # A value that is constant along a loop is computed once, and broadcast.
+            if isinstance(step.action, Load | Positions):
+                strides = step.action.access.strides
+                shape = tuple(length if stride else 1 for length, stride in zip(size, strides))
+            else:
+                shape = tuple(map(max, zip(*(values[each].shape for each in step.inputs))))
+            values[step] = np.ndarray(shape, step.dtype, memory, self._address(step) - self._base)
+            tasks.append(self._task(step, values))
+        result = values[self._result]
+        return tasks, tuple(s if n > 1 else 0 for n, s in zip(result.shape, result.strides))
+
+    def _task(self, step: Step, values: dict[Step, Array]) -> Task:
+        out, to = values[step], self._address(step)
+        match step.action:
+            case Load(read, access):
+                loops = zip(out.shape, access.strides, out.strides)
+                tile = _heap.select(out.itemsize, loops, window=self._window)
+                return lambda corner: read(access.at(corner), to, tile)
+            case Positions(access):
+                return functools.partial(_list_positions, access, out)
+            case Pick(read):
+                return lambda _: _pick(read, values[step.inputs[0]], out, self._window)
+            case Compute(kernel, arguments):
+                bound = [values[each] if isinstance(each, Step) else each for each in arguments]
+                if kernel is convert and (cast := _heap.vector_cast(values[step.inputs[0]], out)):
+                    return lambda _: cast()
+                return lambda _: kernel(*bound, out=out)
+
+
+def _assign_registers(steps: list[Step]) -> dict[Step, int]:
+    last_user = {each: step for step in steps for each in step.inputs}
+    registers: dict[Step, int] = {}
+    free: list[int] = []
+    count = 0
+    for step in steps:
+        if not free:
+            free.append(count)
+            count += 1
+        registers[step] = free.pop()
+        free += {registers[each] for each in step.inputs if last_user[each] is step}
+    return registers
+
+
+def _list_positions(access: Access, out: Array, corner: Shape) -> None:
+    turns = np.indices(out.shape, sparse=True)
+    out[...] = sum(map(operator.mul, turns, access.strides), access.at(corner))
+
+
+def _pick(read: Read, offsets: Array, out: Array, window: tuple[int, int]) -> None:
+    # In ascending order, neighbours in a file share one read.
+    order = np.argsort(offsets, axis=None)
+    picks = _heap.select(out.itemsize, picks=offsets.ravel()[order], window=window)
+    items = np.empty(out.size, f"V{out.itemsize}")
+    read(0, _heap.address_of(items), picks)
+    out.reshape(-1).view(items.dtype)[order] = items

@@ -1,0 +1,305 @@
+"""The only module that talks to the C core: pointers stay here, and statuses become errors."""
+
+import errno
+import functools
+import os
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NewType, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from arena._core import ffi, lib
+from arena._errors import ArenaError, BudgetExceededError, OutOfMemoryError, StaleBlobError
+
+Array = NDArray[Any]
+Bytes = NDArray[np.uint8]
+Selection = NewType("Selection", object)
+
+LARGE: int = lib.ARENA_LARGE
+MAX_OPERANDS: int = lib.ARENA_MAX_OPERANDS
+
+_FATES = {
+    lib.ARENA_COLLECTED: "gc(), whose roots did not reach it",
+    lib.ARENA_ROLLED_BACK: "the rollback of a checkpoint that was opened before it was made",
+    lib.ARENA_ABANDONED: "eager mode, when its last handle went",
+    lib.ARENA_SHUT_DOWN: "close() of its context",
+}
+_CONVERSIONS = {
+    ("float32", "float16"): lib.ARENA_FLOAT_TO_HALF,
+    ("float16", "float32"): lib.ARENA_HALF_TO_FLOAT,
+    ("float32", "bfloat16"): lib.ARENA_FLOAT_TO_BFLOAT,
+    ("bfloat16", "float32"): lib.ARENA_BFLOAT_TO_FLOAT,
+}
+_pointer = functools.partial(ffi.cast, ffi.typeof("char *"))
+
+
+class Lease:
+    """Keeps bytes in place, or only their address if it is a loan, for as long as it exists."""
+
+    __slots__ = ("__weakref__", "view")
+
+    def __init__(self) -> None:
+        # Armed before C fills it in, and released by C: no interrupt can leak a pin.
+        self.view = ffi.gc(ffi.new("arena_view *"), lib.arena_release)
+
+    @property
+    def address(self) -> int:
+        return int(ffi.cast("uintptr_t", self.view.bytes))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.release()
+
+    def release(self) -> None:
+        """End the lease now. A traceback that still names it then holds no memory."""
+        lib.arena_release(self.view)
+
+
+class _Memory:
+    """The base of an array that `expose` makes. NumPy cannot make such an array writable again."""
+
+    __slots__ = ("__array_interface__", "owner")
+
+    def __init__(self, address: int, size: int, owner: object, writable: bool) -> None:
+        self.owner = owner
+        self.__array_interface__ = {
+            "version": 3,
+            "typestr": "|u1",
+            "shape": (size,),
+            "data": (address, not writable),
+        }
+
+
+def expose(address: int, size: int, owner: object, *, writable: bool = False) -> Bytes:
+    """An array over bytes that are valid for as long as `owner` exists."""
+    return np.asarray(_Memory(address, size, owner, writable))
+
+
+def address_of(array: Array) -> int:
+    return array.ctypes.data
+
+
+class _Thread(threading.local):
+    """The calling thread's checkpoints. Its exit drops them, which commits them."""
+
+    checkpoints = ffi.NULL
+
+
+class Heap:
+    """One C heap. Blobs are ids here."""
+
+    def __init__(self, budget: int | None, spill_dir: str | None) -> None:
+        self.budget = budget
+        self._spill_dir = spill_dir
+        self._thread = _Thread()
+        limit = int(ffi.cast("size_t", -1)) if budget is None else budget
+        heap = lib.arena_new(limit, ffi.NULL if spill_dir is None else os.fsencode(spill_dir))
+        if not heap:
+            raise self._error(-errno.ENOMEM)
+        self._heap = ffi.gc(heap, lib.arena_delete)
+
+    def close(self) -> None:
+        lib.arena_close(self._heap)
+
+    def stats(self) -> Any:
+        return lib.arena_get_stats(self._heap)
+
+    def verify(self) -> None:
+        if fault := lib.arena_verify(self._heap):
+            raise ArenaError(f"the heap fails its check: {ffi.string(fault).decode()}")
+
+    def view(self, id: int, size: int) -> Lease:
+        lease = Lease()
+        self._check(lib.arena_view_blob(self._heap, id, lease.view), size)
+        return lease
+
+    def draft(self, size: int, *, zeroed: bool = False) -> Lease:
+        lease = Lease()
+        self._check(lib.arena_draft(self._heap, size, zeroed, lease.view), size)
+        return lease
+
+    def draft_file(self, descriptor: int, offset: int, size: int) -> Lease:
+        lease = Lease()
+        self._check(lib.arena_draft_file(self._heap, descriptor, offset, size, lease.view), size)
+        return lease
+
+    def lend(self, id: int, size: int) -> Lease | None:
+        """A loan of a stored blob, or None if a view keeps it among its neighbours in a slab."""
+        loan = Lease()
+        status = lib.arena_lend(self._heap, id, loan.view)
+        if status == lib.ARENA_PINNED:
+            return None
+        self._check(status, size)
+        return loan
+
+    def lend_draft(self, draft: Lease, size: int) -> Lease:
+        loan = Lease()
+        self._check(lib.arena_lend_draft(draft.view, loan.view), size)
+        return loan
+
+    def put(self, layout: int, data: bytes) -> int:
+        id: int = lib.arena_put(self._heap, self._thread.checkpoints, layout, data, len(data))
+        if id < 0:
+            raise self._error(id, len(data))
+        return id
+
+    def find(self, layout: int, digest: int, address: int, size: int) -> int:
+        return self._check(lib.arena_find(self._heap, layout, digest, _pointer(address), size))
+
+    def publish(self, draft: Lease, layout: int, digest: int, twin: int) -> int:
+        thread = self._thread.checkpoints
+        return self._check(lib.arena_publish(draft.view, thread, layout, digest, twin))
+
+    def declare(self, operands: list[int]) -> int:
+        thread = self._thread.checkpoints
+        return self._check(lib.arena_declare(self._heap, thread, operands, len(operands)))
+
+    def hold(self, id: int) -> None:
+        self._check(lib.arena_hold(self._heap, self._thread.checkpoints, id))
+
+    def read(self, id: int, offset: int, to: int, selection: Selection) -> None:
+        self._check(lib.arena_read_blob(self._heap, id, offset, _pointer(to), selection))
+
+    def checkpoint(self) -> int:
+        return self._check(lib.arena_checkpoint(self._checkpoints()))
+
+    def commit(self, checkpoint: int) -> None:
+        self._check(lib.arena_commit(self._checkpoints(), checkpoint))
+
+    def rollback(self, checkpoint: int) -> None:
+        self._check(lib.arena_rollback(self._checkpoints(), checkpoint))
+
+    def rollback_if_open(self, checkpoint: int) -> None:
+        lib.arena_rollback(self._checkpoints(), checkpoint)
+
+    def begin_marking(self) -> int:
+        return int(lib.arena_begin_marking(self._heap))
+
+    def sweep(self, began: int, marked: list[int]) -> Any:
+        result = ffi.new("arena_collection *")
+        thread = self._thread.checkpoints
+        self._check(lib.arena_sweep(self._heap, thread, began, marked, len(marked), result))
+        return result
+
+    def abandon(self, id: int) -> None:
+        lib.arena_abandon(self._heap, id)
+
+    def freed(self) -> Iterator[tuple[list[int], str]]:
+        """Batches of freed ids, with their cause. One that is left unfinished comes again."""
+        ids, fate = ffi.new("arena_id[1024]"), ffi.new("arena_fate *")
+        while count := lib.arena_freed(self._heap, ids, len(ids), fate):
+            yield ffi.unpack(ids, count), _FATES[fate[0]]
+            lib.arena_bury(self._heap, ids[count - 1])
+
+    def _checkpoints(self) -> Any:
+        if not self._thread.checkpoints:
+            thread = lib.arena_thread_new(self._heap)
+            if not thread:
+                raise self._error(-errno.ENOMEM)
+            self._thread.checkpoints = ffi.gc(thread, lib.arena_thread_delete)
+        return self._thread.checkpoints
+
+    def _check(self, result: int, size: int = 0) -> int:
+        if result < 0:
+            raise self._error(result, size)
+        return result
+
+    def _error(self, status: int, size: int = 0) -> Exception:
+        if status == lib.ARENA_STALE:
+            return StaleBlobError("a blob was freed by another thread while this call used it")
+        if status == lib.ARENA_CLOSED:
+            return ArenaError("this context is closed")
+        if status == lib.ARENA_NO_CHECKPOINT:
+            return ArenaError(
+                "this checkpoint is closed, or belongs to another thread or context. "
+                "Commit and rollback close a checkpoint and all that were opened after it."
+            )
+        if status == lib.ARENA_OVER_BUDGET:
+            return BudgetExceededError(self._explain_budget(size))
+        if status == -errno.ENOMEM:
+            wanted = f"{size:,} bytes" if size else "memory for the context's tables"
+            return OutOfMemoryError(f"the operating system refused {wanted}")
+        code = errno.EIO if status == lib.ARENA_SHORT_FILE else -status
+        return OSError(code, os.strerror(code), self._spill_dir)
+
+    def _explain_budget(self, size: int) -> str:
+        stats = self.stats()
+        if self.budget is not None and size > self.budget:
+            way_out = "Raise the budget, or keep the tensor lazy or mapped and read its chunks()."
+        elif self._spill_dir is None:
+            way_out = "Call gc(), drop views, raise the budget, or give the context a spill_dir."
+        else:
+            way_out = "Pinned bytes cannot be spilled: drop views, or raise the budget."
+        return (
+            f"{size:,} more bytes do not fit in the budget of {self.budget:,}: "
+            f"{stats.resident_bytes:,} are resident for {stats.live_blobs:,} live blobs, of which "
+            f"{stats.pinned_bytes:,} are pinned by views, lent buffers and calls under way. "
+            + way_out
+        )
+
+
+def select(
+    item: int,
+    loops: Iterable[tuple[int, int, int]] = (),
+    *,
+    picks: NDArray[np.int64] | None = None,
+    window: tuple[int, int] = (0, 0),
+) -> Selection:
+    """What a read copies: the items of `loops` (count, source step, target step), or `picks`.
+
+    `window` is the address and size of the scratch memory that files are read through.
+    """
+    axes = ffi.new("arena_axis[]", [loop for loop in loops if loop[0] != 1])
+    offsets = ffi.NULL if picks is None else ffi.from_buffer("int64_t[]", picks)
+    count = 0 if picks is None else picks.size
+    fields = (item, axes, len(axes), offsets, count, _pointer(window[0]), window[1])
+    # A struct does not keep what it points at, but a destructor's closure does.
+    return Selection(ffi.gc(ffi.new("arena_selection *", fields), lambda _: fields))
+
+
+def read_memory(address: int, to: int, selection: Selection) -> None:
+    lib.arena_read_memory(_pointer(address), _pointer(to), selection)
+
+
+def read_file(descriptor: int, offset: int, to: int, selection: Selection) -> None:
+    """Raises EOFError if the file ends early."""
+    status = lib.arena_read_file(descriptor, offset, _pointer(to), selection)
+    if status == lib.ARENA_SHORT_FILE:
+        raise EOFError
+    if status:
+        raise OSError(-status, os.strerror(-status))
+
+
+def rest_file_pages(address: int, size: int) -> None:
+    lib.arena_rest_file_pages(_pointer(address), size)
+
+
+def hash_bytes(address: int, size: int, *, copy_to: int = 0) -> int:
+    return int(lib.arena_hash(_pointer(copy_to), _pointer(address), size))
+
+
+def vector_cast(source: Array, target: Array) -> Callable[[], object] | None:
+    """A call that casts one contiguous array into another, if the CPU has a kernel for it."""
+    conversion = _CONVERSIONS.get((source.dtype.type.__name__, target.dtype.type.__name__))
+    if conversion is None or not (source.dtype.isnative and target.dtype.isnative):
+        return None
+    to, origin = _pointer(address_of(target)), _pointer(address_of(source))
+    cast = functools.partial(lib.arena_cast, conversion, to, origin)
+    return functools.partial(cast, source.size) if cast(0) else None
+
+
+def kernel_names() -> Sequence[str]:
+    """The kernel sets that this CPU can run, the default first."""
+    names: list[str] = []
+    while name := lib.arena_kernels_name(len(names)):
+        names.append(ffi.string(name).decode())
+    return names
+
+
+def use_kernels(name: str) -> None:
+    """Switch the whole process to one kernel set, so that tests can cover them all."""
+    lib.arena_use_kernels(kernel_names().index(name))

@@ -1,0 +1,114 @@
+"""Files that blobs are mapped from: one descriptor each, and one mapping while there are views."""
+
+import errno
+import os
+import stat
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from arena import _heap
+from arena._errors import FormatError
+from arena._heap import Bytes, Heap, Lease, Selection
+
+# What copy_file_range answers where the kernel or a file system cannot do the copy itself.
+_NO_KERNEL_COPY = (errno.EXDEV, errno.EINVAL, errno.ENOSYS, errno.EOPNOTSUPP, errno.EPERM)
+
+
+def _version(status: os.stat_result) -> tuple[int, ...]:
+    # Not the change time: renaming or deleting a file moves that too.
+    return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns
+
+
+class MappedFile:
+    """One version of an open file. Reads raise once the file is no longer that version."""
+
+    def __init__(self, heap: Heap, path: str) -> None:
+        self.path = path
+        self._heap = heap
+        self._descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+        weakref.finalize(self, os.close, self._descriptor).atexit = False
+        status = os.fstat(self._descriptor)
+        self.size = status.st_size
+        self.version = _version(status)
+        self._mapping: weakref.ref[Lease] | None = None
+
+    def read(self, offset: int, to: int, selection: Selection) -> None:
+        with self._unchanged():
+            _heap.read_file(self._descriptor, offset, to, selection)
+
+    def view(self, offset: int, size: int) -> Bytes:
+        with self._unchanged():
+            mapping = self._mapping() if self._mapping else None
+            if mapping is None:
+                mapping = self._heap.draft_file(self._descriptor, 0, self.size)
+                self._mapping = weakref.ref(mapping)
+        address = mapping.address + offset
+        return _heap.expose(address, size, _TouchedPages(mapping, address, size))
+
+    def map_alone(self, offset: int, size: int) -> Lease:
+        """A mapping of just this range, which can be lent and taken away on its own."""
+        with self._unchanged():
+            return self._heap.draft_file(self._descriptor, offset, size)
+
+    def copy_to(self, target: int, position: int, offset: int, size: int) -> bool:
+        """Let the kernel copy a range into another file. False if it cannot."""
+        with self._unchanged():
+            done = 0
+            while done < size:
+                try:
+                    count = os.copy_file_range(
+                        self._descriptor, target, size - done, offset + done, position + done
+                    )
+                except OSError as error:
+                    if error.errno not in _NO_KERNEL_COPY:
+                        raise
+                    return False
+                if count == 0:
+                    return False
+                done += count
+        return True
+
+    @contextmanager
+    def _unchanged(self) -> Iterator[None]:
+        """Checks after the read, since only that covers a change in the middle of it."""
+        try:
+            yield
+            unchanged = _version(os.fstat(self._descriptor)) == self.version
+        except EOFError:
+            unchanged = False
+        if not unchanged:
+            how = "cut short" if os.fstat(self._descriptor).st_size < self.size else "rewritten"
+            raise FormatError(
+                f"{self.path!r} was {how} after it was mapped, so its blobs cannot be read. "
+                "Load it again. To replace a mapped file safely, rename a new one over it."
+            )
+
+
+class _TouchedPages:
+    """Owns one view of a shared mapping, whose pages would otherwise stay resident after it."""
+
+    __slots__ = ("address", "mapping", "size")
+
+    def __init__(self, mapping: Lease, address: int, size: int) -> None:
+        self.mapping, self.address, self.size = mapping, address, size
+
+    def __del__(self) -> None:
+        _heap.rest_file_pages(self.address, self.size)
+
+
+class MappedFiles:
+    """The files of one context. Each closes with its last blob."""
+
+    def __init__(self, heap: Heap) -> None:
+        self._heap = heap
+        self._open = weakref.WeakValueDictionary[tuple[int, ...], MappedFile]()
+
+    def open(self, path: str) -> MappedFile:
+        status = os.stat(path)
+        if stat.S_ISDIR(status.st_mode):
+            raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), path)
+        if not stat.S_ISREG(status.st_mode):
+            raise FormatError(f"{path!r} is a pipe or a device: only regular files can be mapped")
+        file = self._open.get(_version(status)) or MappedFile(self._heap, path)
+        return self._open.setdefault(file.version, file)

@@ -1,0 +1,164 @@
+"""The one handle of each live blob, kept in step with the C heap.
+
+The heap is the truth. Calls that give out or free blobs run under `lock` together with their
+change to the handles, and that change can be made again if an interrupt cuts it short.
+Nothing of the user's runs under the lock: it waits in a queue until the lock is released.
+"""
+
+import os
+import threading
+import weakref
+from collections import deque
+from collections.abc import Callable, MutableMapping
+from typing import Any, Generic, ParamSpec, TypeVar
+
+from arena._errors import StaleBlobError
+from arena._heap import Heap, Lease
+from arena._sources import DType, Freed, Handle, Shape, Source, source_of
+
+H = TypeVar("H", bound=Handle)
+R = TypeVar("R")
+P = ParamSpec("P")
+
+
+class Registry(Generic[H]):
+    def __init__(
+        self, heap: Heap, new_handle: Callable[[int, Shape, DType, Source], H], eager: bool
+    ) -> None:
+        self.lock = threading.RLock()
+        self.waiting = deque[object]()
+        self._heap = heap
+        self._new_handle = new_handle
+        self._eager = eager
+        self._handles: MutableMapping[int, H] = weakref.WeakValueDictionary() if eager else {}
+        self._largest_count = 0
+        self._stand_ins: dict[int, Lease] = {}
+        _registries.add(self)
+
+    def locked(self, call: Callable[P, R], *args: P.args, **kwargs: P.kwargs) -> R:
+        try:
+            with self.lock:
+                return call(*args, **kwargs)
+        finally:
+            self.catch_up()
+
+    def freeing(self, call: Callable[P, R], *args: P.args, **kwargs: P.kwargs) -> R:
+        """Make a call of the heap that may free blobs, and turn their handles stale."""
+        try:
+            with self.lock:
+                try:
+                    result = call(*args, **kwargs)
+                    self._bury()
+                except BaseException:
+                    self._bury()
+                    raise
+                return result
+        finally:
+            self.catch_up()
+
+    def handle(self, id: int, shape: Shape, dtype: DType, source: Source) -> H:
+        """The handle of a blob that the heap has just given out. Call it under the lock."""
+        blob = self._handles.get(id)
+        if blob is None:
+            blob = self._handles[id] = self._new_handle(id, shape, dtype, source)
+            if self._eager:
+                weakref.finalize(blob, self._handle_went, id).atexit = False
+        return blob
+
+    def hold(self, id: int) -> H:
+        """The handle of a live blob, which this thread now holds. Call it under the lock."""
+        blob = self._handles.get(id)
+        if blob is None:
+            raise StaleBlobError(
+                f"this context has no live blob {id}: gc(), a rollback, eager mode or close() "
+                "freed it, or it belongs to another context. An id keeps nothing alive."
+            )
+        source_of(blob)
+        self._heap.hold(id)
+        return blob
+
+    def stand_in(self, blob: Handle, offer: Lease | None = None) -> Lease | None:
+        """The draft that is lent in place of the blob, and goes with it. The first offer stays."""
+        source_of(blob)
+        return (
+            self._stand_ins.setdefault(blob._id, offer) if offer else self._stand_ins.get(blob._id)
+        )
+
+    def call_when_gone(self, obj: object, callback: Callable[[], object]) -> None:
+        """Like `weakref.finalize`, but outside the lock, where Python's collector may strike too."""
+        registry = weakref.ref(self)  # a strong one would keep `obj` alive for ever
+
+        def call_or_put_off() -> None:
+            owner = registry()
+            if owner is None or not owner._is_inside_lock():
+                callback()
+            else:
+                owner.waiting.append(token := _Token())
+                weakref.finalize(token, callback)
+
+        weakref.finalize(obj, call_or_put_off).atexit = False
+
+    def catch_up(self) -> None:
+        """Do what was put off while the lock was held: abandon ids, and let go of the rest."""
+        while self.waiting and not self._is_inside_lock():
+            try:
+                item = self.waiting.popleft()
+            except IndexError:
+                return
+            if isinstance(item, int) and not self._try_abandon(item):
+                return
+
+    def _is_inside_lock(self) -> bool:
+        return bool(self.lock._is_owned())  # type: ignore[attr-defined]
+
+    def _handle_went(self, id: int) -> None:
+        self.waiting.append(id)
+        self.catch_up()
+
+    def _try_abandon(self, id: int) -> bool:
+        # A finalizer must not wait: the lock's owner may be waiting for a lock of this thread.
+        if not self.lock.acquire(blocking=False):
+            self.waiting.append(id)
+            if not self.lock.acquire(blocking=False):
+                return False  # the owner will find the id when it catches up
+        try:
+            # A put of equal bytes may have given the blob a new handle since.
+            if id not in self._handles:
+                self._heap.abandon(id)
+                self._bury()
+        finally:
+            self.lock.release()
+        return True
+
+    def _bury(self) -> None:
+        self._largest_count = max(self._largest_count, len(self._handles))
+        for ids, cause in self._heap.freed():
+            freed, remains = Freed(cause), list[object]()
+            self.waiting.append(remains)
+            for id in ids:
+                blob = self._handles.get(id)
+                if blob is not None:
+                    remains.append(blob._source)
+                    blob._source = freed
+                    del self._handles[id]
+            if self._stand_ins:
+                remains += [self._stand_ins.pop(id, None) for id in ids]
+        # A dict keeps its size when it is emptied.
+        if len(self._handles) < self._largest_count // 4 - 256:
+            self._handles = type(self._handles)(self._handles)  # type: ignore[call-arg]
+            self._largest_count = 0
+
+
+class _Token:
+    """Something to attach a finalizer to."""
+
+
+def _after_fork_in_child() -> None:
+    # The lock's owner may not exist here. To the handles, that is the same as an interrupt.
+    for registry in _registries:
+        registry.lock = threading.RLock()
+        registry.freeing(lambda: None)
+
+
+_registries = weakref.WeakSet[Registry[Any]]()
+os.register_at_fork(after_in_child=_after_fork_in_child)
