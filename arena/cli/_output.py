@@ -60,7 +60,8 @@ def progress_bar(description: str, *, unit: str = "B") -> Iterator[Progress | No
     ) as bar:
 
         def progress(done: int, total: int) -> None:
-            bar.total = total
+            if total != bar.total or done < bar.n:
+                bar.reset(total)
             bar.update(done - bar.n)
 
         yield progress
