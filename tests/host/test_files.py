@@ -1,0 +1,160 @@
+import errno
+import os
+import resource
+import signal
+import stat
+import subprocess
+import sys
+import threading
+
+import numpy as np
+import pytest
+
+import arena
+from arena._host.files import replacing, write_pieces
+
+
+@pytest.fixture(params=["unnamed", "named"])
+def folder(request, tmp_path, monkeypatch):
+    """A folder with the files `a` and `b`, on a file system with or without O_TMPFILE."""
+    if request.param == "named":
+        monkeypatch.setattr(os, "O_TMPFILE", os.O_DIRECTORY)  # What an old kernel makes of it.
+    for name in OLD:
+        (tmp_path / name).write_bytes(OLD[name])
+    return tmp_path
+
+
+OLD = {"a": b"old a", "b": b"old b"}
+
+
+def contents(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+
+def replace_with_new(*paths):
+    with replacing(*paths) as files:
+        for file in files:
+            file.write(b"new")
+
+
+def test_the_old_files_stay_until_the_block_ends(folder):
+    with replacing(folder / "a", str(folder / "c")) as (a, c):
+        a.write(b"new a")
+        c.write(b"new c")
+        a.flush()
+        assert (folder / "a").read_bytes() == b"old a"
+        assert not (folder / "c").exists()
+    assert contents(folder) == {"a": b"new a", "b": b"old b", "c": b"new c"}
+
+
+def test_an_interrupt_leaves_the_folder_as_it_was(folder):
+    with pytest.raises(KeyboardInterrupt), replacing(folder / "a", folder / "c") as (a, _):
+        a.write(b"new")
+        raise KeyboardInterrupt
+    assert contents(folder) == OLD
+
+
+@pytest.mark.parametrize("victim", ["a", "c", "b"])
+def test_a_failed_rename_undoes_those_before_it(folder, monkeypatch, victim):
+    def replace(source, target):
+        if os.path.basename(target) == victim:
+            raise OSError(errno.EIO, "Input/output error", source)
+        os.rename(source, target)
+
+    monkeypatch.setattr(os, "replace", replace)
+    with pytest.raises(OSError) as caught:
+        replace_with_new(folder / "a", folder / "c", folder / "b")
+    assert caught.value.filename == str(folder / victim)
+    assert contents(folder) == OLD
+
+
+def test_running_out_of_room_names_the_file_and_keeps_the_old_one(ctx, folder):
+    blobs = [ctx.put(np.full(1 << 20, value, np.uint8)) for value in range(4)]
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (3 << 20, limits[1]))
+    try:
+        with pytest.raises(OSError) as caught, replacing(folder / "a") as (file,):
+            write_pieces(file, blobs)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert (caught.value.errno, caught.value.filename) == (errno.EFBIG, str(folder / "a"))
+    assert contents(folder) == OLD
+
+
+def test_a_killed_process_leaves_nothing_behind(tmp_path):
+    script = """if True:
+        import os, signal, sys
+        from arena._host.files import replacing
+        with replacing(sys.argv[1]) as (file,):
+            file.write(bytes(100_000))
+            os.kill(os.getpid(), signal.SIGKILL)
+    """
+    result = subprocess.run([sys.executable, "-c", script, tmp_path / "a"])
+    assert result.returncode == -signal.SIGKILL
+    assert contents(tmp_path) == {}
+
+
+def test_old_permissions_carry_over_and_new_files_follow_the_umask(folder):
+    (folder / "a").chmod(0o600)
+    replace_with_new(folder / "a", folder / "c")
+    assert stat.S_IMODE((folder / "a").stat().st_mode) == 0o600
+    assert (folder / "c").stat().st_mode == (folder / "b").stat().st_mode
+
+
+def test_a_link_is_replaced_so_that_a_cache_behind_it_stays_whole(folder):
+    (folder / "link").symlink_to("a")
+    replace_with_new(folder / "link")
+    assert contents(folder) == OLD | {"link": b"new"}
+
+
+def test_the_longest_name_and_a_bare_one_work(folder, monkeypatch):
+    monkeypatch.chdir(folder)
+    replace_with_new("x" * 255)
+    assert contents(folder) == OLD | {"x" * 255: b"new"}
+
+
+@pytest.mark.parametrize(
+    ("name", "cause"),
+    [("pipe", "Is a pipe"), ("sub", "Is a folder"), ("no/file", "folder does not exist")],
+)
+def test_a_target_that_cannot_be_a_file_is_refused_before_any_work(folder, name, cause):
+    os.mkfifo(folder / "pipe")
+    (folder / "sub").mkdir()
+    with pytest.raises(OSError, match=cause) as caught, replacing(folder / "a", folder / name):
+        pytest.fail("the block ran")
+    assert caught.value.filename == str(folder / name)
+    assert sorted(os.listdir(folder)) == ["a", "b", "pipe", "sub"]
+
+
+def test_pieces_land_in_order_between_the_files_other_writes(ctx, tmp_path):
+    random = np.random.default_rng(0)
+    pieces, expected = [], b""
+    for rows in (0, 1, 700, 3, 900, 600, 1, 800):
+        array = random.integers(256, size=(rows, 501), dtype=np.uint8)
+        pieces += [b"between", ctx.put(array), ctx.put(array).T]
+        expected += b"between" + array.tobytes() + array.T.tobytes()
+    calls = []
+
+    def progress(done, total):
+        calls.append((done, total, threading.current_thread()))
+
+    with replacing(tmp_path / "out") as (file,):
+        file.write(b"head")
+        assert write_pieces(file, iter(pieces), progress) == len(expected)
+        file.write(b"tail")
+    assert (tmp_path / "out").read_bytes() == b"head" + expected + b"tail"
+    assert calls == sorted(calls)
+    assert calls[-1][0] == len(expected)
+    assert {call[1:] for call in calls} == {(len(expected), threading.current_thread())}
+
+
+@pytest.mark.parametrize("place", range(4))
+def test_a_failure_on_either_thread_is_raised_once_both_have_stopped(ctx, tmp_path, place):
+    pieces = [ctx.put(np.full(1 << 20, value, np.uint8)) for value in range(3)]
+    with ctx.speculate():
+        pieces.insert(place, ctx.put(np.full(1 << 20, 9, np.uint8)))
+    threads = threading.active_count()
+    with pytest.raises(arena.StaleBlobError), replacing(tmp_path / "out") as (file,):
+        write_pieces(file, pieces)
+    assert threading.active_count() == threads
+    assert contents(tmp_path) == {}
