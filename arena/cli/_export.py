@@ -1,0 +1,79 @@
+"""`arena export`: a model's constants, as safetensors or as C."""
+
+import argparse
+import os
+
+import arena
+from arena.cli._output import Commands, format_size, print_json, print_table, progress_bar
+
+_EXAMPLES = """\
+examples:
+  arena export model.onnx -o weights.safetensors
+  arena export model.onnx -o device --format c
+      then, in device/: cc -I. main.c weights.S
+  arena export model.safetensors -o device --format c --prefix bert --no-embed
+      the program calls bert_load("bert.bin"), so new weights need no compiler"""
+
+
+def add_parser(commands: Commands) -> None:
+    parser = commands.add_parser(
+        "export",
+        help="write a model's constants as safetensors or as linkable C",
+        description="Write the constants of a model under their names, in little memory.",
+        epilog=_EXAMPLES,
+    )
+    parser.add_argument("input", metavar="IN", help="an ONNX or safetensors file")
+    parser.add_argument(
+        "-o", "--output", metavar="OUT", required=True, help="the file to write; for C, the folder"
+    )
+    parser.add_argument(
+        "--format",
+        type=str.lower,
+        choices=("safetensors", "c"),
+        help="default: c if OUT is a folder or ends in /, else safetensors",
+    )
+    parser.add_argument("--json", action="store_true", help="print the summary as JSON")
+    c = parser.add_argument_group("options for C")
+    c.add_argument("--prefix", help="of the files and functions (default: weights)")
+    c.add_argument(
+        "--no-embed", action="store_true", help="take PREFIX.bin at run time instead of linking it"
+    )
+
+
+def run(args: argparse.Namespace) -> None:
+    from arena.export import save_safetensors, to_c
+
+    to_folder = args.output.endswith(os.sep) or os.path.isdir(args.output)
+    format_name = args.format or ("c" if to_folder else "safetensors")
+    if format_name != "c" and (args.prefix is not None or args.no_embed):
+        raise ValueError("--prefix and --no-embed are options for C: add --format c")
+
+    with arena.Context() as ctx, progress_bar("export") as progress:
+        blobs = _constants(ctx, args.input)
+        if format_name == "c":
+            prefix = "weights" if args.prefix is None else args.prefix
+            to_c(blobs, args.output, prefix, embed=not args.no_embed, progress=progress)
+            paths = [os.path.join(args.output, prefix + end) for end in (".h", ".S", ".bin")]
+        else:
+            save_safetensors(blobs, args.output, progress=progress)
+            paths = [args.output]
+        nbytes = sum(blob.nbytes for blob in blobs.values())
+
+    files = {path: os.path.getsize(path) for path in paths}
+    if args.json:
+        print_json({"format": format_name, "tensors": len(blobs), "bytes": nbytes, "files": files})
+    else:
+        plural = "" if len(blobs) == 1 else "s"
+        print(f"Exported {len(blobs):,} tensor{plural} of {format_size(nbytes)}:")
+        print_table([(path, format_size(size)) for path, size in files.items()], "<>")
+
+
+def _constants(ctx: arena.Context, path: str) -> dict[str, arena.Blob]:
+    from arena.export._safetensors import is_safetensors, load_safetensors
+
+    if is_safetensors(path):
+        return load_safetensors(ctx, path)
+
+    from arena.onnx import constants, load
+
+    return constants(load(ctx, path))

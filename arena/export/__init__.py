@@ -1,0 +1,6 @@
+"""Constants out to devices: C that links without a parser, and safetensors."""
+
+from arena.export._c import to_c
+from arena.export._safetensors import load_safetensors, save_safetensors
+
+__all__ = ["load_safetensors", "save_safetensors", "to_c"]
