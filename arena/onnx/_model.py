@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterable, Iterator
+import difflib
+import itertools
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any, NoReturn
 
+import onnx
 import onnx_ir as ir
 
 import arena
-from arena.onnx._tensor import BlobTensor
+from arena.onnx._tensor import BlobTensor, blob_of
 
 _ORIGIN = "arena.origin"
 _Kind = ir.AttributeType
@@ -28,16 +31,9 @@ class Origin:
     def __deepcopy__(self, memo: dict[int, Any]) -> Origin:
         return self
 
-    def __reduce__(self) -> NoReturn:
-        raise TypeError(
-            "a model whose weights are in an arena cannot be pickled: "
-            "write it with arena.onnx.save and load it in the other process"
-        )
-
 
 def set_origin(model: ir.Model, origin: Origin) -> None:
-    # A clone keeps only the graph's entry. Pickle meets the model's first, and so gives our
-    # message before it can overflow the stack on a long graph.
+    # A clone keeps only the graph's entry, and a pass that builds a new graph only the model's.
     model.meta[_ORIGIN] = model.graph.meta[_ORIGIN] = origin
 
 
@@ -56,6 +52,28 @@ def context_of(model: ir.Model) -> arena.Context:
         if isinstance(tensor, BlobTensor):
             return tensor.blob.context
     raise ValueError("this model belongs to no context: open it with arena.onnx.load(ctx, path)")
+
+
+def reduce_model(model: ir.Model) -> Any:
+    """Make `copy.deepcopy` clone a loaded model, and pickle refuse it.
+
+    Left alone, both recurse along the list of nodes, and overflow the stack on a real graph.
+    """
+    return (_Clone(model), ()) if origin_of(model) else model.__reduce_ex__(4)
+
+
+@dataclasses.dataclass
+class _Clone:
+    model: ir.Model
+
+    def __call__(self) -> ir.Model:
+        return self.model.clone(deep_copy=True)
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(
+            "a model whose weights are in an arena cannot be pickled: "
+            "write it with arena.onnx.save, and load it in the other process"
+        )
 
 
 def _held_by(attributes: Iterable[ir.Attr]) -> Iterator[Any]:
@@ -93,3 +111,66 @@ def tensors_of(root: ir.Model | ir.Function | ir.Graph) -> Iterator[ir.TensorPro
                     yield value.const_value
         else:
             yield item
+
+
+def graphs_of(model: ir.Model) -> Iterator[ir.Graph]:
+    """The main graph, then its subgraphs, then the functions' bodies and theirs."""
+    for graph in (model.graph, *(function.graph for function in model.functions.values())):
+        yield graph
+        yield from graph.subgraphs()
+
+
+def constant_values(model: ir.Model) -> Iterator[tuple[ir.Value, ir.TensorProtocol]]:
+    """Each initializer, and each output of a Constant node that holds a tensor."""
+    for graph in graphs_of(model):
+        for value in graph.initializers.values():
+            if value.const_value is not None:
+                yield value, value.const_value
+        for node in graph:
+            if (node.domain, node.op_type) == ("", "Constant") and node.outputs:
+                for attribute in node.attributes.values():
+                    if attribute.type == _Kind.TENSOR and not attribute.is_ref():
+                        yield node.outputs[0], attribute.value
+
+
+def constants(model: ir.Model) -> dict[str, arena.Blob]:
+    """The model's initializers and Constant tensors by name, without those of strings.
+
+    A name that a subgraph or function uses again gets a suffix such as `.1`. Nothing is read,
+    except that types narrower than a byte are unpacked, to one element per byte.
+    """
+    ctx = context_of(model)
+    found = [pair for pair in constant_values(model) if pair[1].dtype != ir.DataType.STRING]
+    taken = {value.name for value, _ in found}
+    suffixes = itertools.count(1)
+    blobs: dict[str, arena.Blob] = {}
+    with ctx.speculate() as checkpoint:
+        for value, tensor in found:
+            name = value.name or ""
+            if name in blobs:
+                name = next(new for n in suffixes if (new := f"{name}.{n}") not in taken)
+            narrow = tensor.dtype.bitwidth < 8
+            blobs[name] = ctx.put(tensor.numpy()) if narrow else blob_of(ctx, tensor)
+        ctx.commit(checkpoint)
+    return blobs
+
+
+def files_of(model: ir.Model) -> list[Path]:
+    """The files that `model` was loaded from."""
+    origin = origin_of(model)
+    return [origin.path, *sorted(origin.data_files)] if origin else []
+
+
+def operators_named(model: ir.Model, words: Collection[str]) -> set[str]:
+    """The operators of ONNX or of `model` that a person means by `words`, in any case."""
+    if not words:
+        return set()
+    known = {schema.name for schema in onnx.defs.get_all_schemas()}
+    known.update(node.op_type for graph in graphs_of(model) for node in graph)
+    by_lower_case = {name.lower(): name for name in sorted(known)}
+    for word in words:
+        if word.lower() not in by_lower_case:
+            close = difflib.get_close_matches(word.lower(), by_lower_case, n=1)
+            hint = f" Did you mean {by_lower_case[close[0]]}?" if close else ""
+            raise ValueError(f"neither ONNX nor the model has an operator {word!r}.{hint}")
+    return {word if word in known else by_lower_case[word.lower()] for word in words}

@@ -41,7 +41,8 @@ class BlobTensor(ir.TensorProtocol):
     and `dtype` and `shape` say what those mean. A blob of such a type itself is packed here.
     """
 
-    __slots__ = ("_blob", "_dtype", "_meta", "_props", "_shape", "doc_string", "name")
+    __slots__ = ("_blob", "doc_string", "dtype", "meta", "metadata_props", "name", "shape")
+    shape: ir.Shape
 
     def __init__(
         self,
@@ -64,10 +65,10 @@ class BlobTensor(ir.TensorProtocol):
                 f"a blob of {blob.dtype}{list(blob.shape)} cannot hold {dtype}{list(shape)}"
             )
         self._blob = blob
-        self._dtype = dtype
-        self._shape = ir.Shape(shape, frozen=True)
-        self._props = {} if metadata_props is None else metadata_props
-        self._meta: dict[str, Any] = {}
+        self.dtype = dtype
+        self.shape = ir.Shape(shape, frozen=True)
+        self.metadata_props = {} if metadata_props is None else metadata_props
+        self.meta = {}
         self.name = name
         self.doc_string = doc_string
 
@@ -81,37 +82,21 @@ class BlobTensor(ir.TensorProtocol):
 
     @property
     def packed(self) -> bool:
-        return self._dtype.bitwidth < 8
-
-    @property
-    def dtype(self) -> ir.DataType:
-        return self._dtype
-
-    @property
-    def shape(self) -> ir.Shape:
-        return self._shape
+        return self.dtype.bitwidth < 8
 
     @property
     def size(self) -> int:
-        return math.prod(self._shape.numpy())
+        return math.prod(self.shape.numpy())
 
     @property
     def nbytes(self) -> int:
         return self._blob.nbytes
 
-    @property
-    def metadata_props(self) -> dict[str, str]:
-        return self._props
-
-    @property
-    def meta(self) -> dict[str, Any]:
-        return self._meta
-
     def numpy(self) -> NDArray[Any]:
         """A read-only view of the blob; for a packed type, a copy with one element per byte."""
         array = self._blob.numpy()
         if self.packed:
-            return ir.PackedTensor(array, self._dtype, shape=self._shape).numpy()
+            return ir.PackedTensor(array, self.dtype, shape=self.shape).numpy()
         return array
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
@@ -132,7 +117,7 @@ class BlobTensor(ir.TensorProtocol):
             file.write(chunk)
 
     def __repr__(self) -> str:
-        return f"BlobTensor<{self._dtype},{self._shape}>(name={self.name!r})"
+        return f"BlobTensor<{self.dtype},{self.shape}>(name={self.name!r})"
 
 
 def blob_of(ctx: arena.Context, tensor: ir.TensorProtocol) -> arena.Blob:

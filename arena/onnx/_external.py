@@ -1,0 +1,89 @@
+"""Finds and checks the data files that a model refers to."""
+
+from __future__ import annotations
+
+import os
+import stat
+from pathlib import Path
+
+import onnx
+
+from arena import FormatError
+
+
+def impostor(head: bytes) -> str | None:
+    """What a file that starts like this really is, if it is a usual mistake, and the way out."""
+    text = head.removeprefix(b"\xef\xbb\xbf").lstrip().lower()
+    if not head:
+        return "is empty. Download or export it again."
+    if text.startswith(b"version https://git-lfs"):
+        return "is a Git LFS pointer. Run `git lfs pull` to get the real file."
+    if text.startswith((b"<!doctype", b"<html", b"<?xml", b"<head", b"<!--")):
+        return "is a web page. Download the raw file, not the page that shows it."
+    if head.startswith((b"PK\x03\x04", b"\x1f\x8b\x08")):
+        return "is an archive or a PyTorch checkpoint. Unpack it, or export it to ONNX."
+    return None
+
+
+class DataFiles:
+    """The data files of the model at `path`. Each is looked up once."""
+
+    def __init__(self, path: Path) -> None:
+        self._folder = path.parent
+        # In a Hugging Face cache, the model and its data are links into one other folder.
+        self._allowed = (self._folder.resolve(), path.resolve().parent)
+        self._found: dict[str, tuple[Path, int]] = {}
+
+    @property
+    def paths(self) -> frozenset[Path]:
+        return frozenset(path.resolve() for path, _ in self._found.values())
+
+    def locate(self, tensor: onnx.TensorProto, nbytes: int) -> tuple[Path, int]:
+        """The file and offset of an external tensor's bytes. Errors go on from its name."""
+        entries = {entry.key: entry.value for entry in tensor.external_data}
+        location = entries.get("location", "")
+        offset, length = (_count(entries, key) for key in ("offset", "length"))
+        if location not in self._found:
+            self._found[location] = self._find(location)
+        path, size = self._found[location]
+        if length not in (0, nbytes):
+            raise FormatError(f"needs {nbytes} bytes, but is given {length} of {location!r}")
+        if offset + nbytes > size:
+            with path.open("rb") as file:
+                cause = impostor(file.read(256)) or "looks truncated: download it again."
+            raise FormatError(
+                f"needs bytes {offset}..{offset + nbytes} of {location!r}, "
+                f"which has only {size}. The file {cause}"
+            )
+        return path, offset
+
+    def _find(self, location: str) -> tuple[Path, int]:
+        if not isinstance(location, str) or not location or "\0" in location:
+            raise FormatError(f"is external, but its location {location!r} is no file name")
+        relative = Path(os.path.normpath(location))
+        path = self._folder / relative
+        if (
+            relative.is_absolute()
+            or os.pardir in relative.parts
+            or not any(map(Path(os.path.realpath(path)).is_relative_to, self._allowed))
+        ):
+            raise FormatError(
+                f"is stored in {location!r}, which is outside the model's folder. "
+                "Data files must be beside the model or below it."
+            )
+        try:
+            status = path.stat()
+        except (FileNotFoundError, NotADirectoryError):
+            raise FormatError(
+                f"is stored in {location!r}, which is missing. Put that file beside the model."
+            ) from None
+        if not stat.S_ISREG(status.st_mode):
+            raise FormatError(f"is stored in {location!r}, which is not a regular file")
+        return path, status.st_size
+
+
+def _count(entries: dict[str, str], key: str) -> int:
+    text = entries.get(key) or "0"
+    if not (text.isascii() and text.isdigit() and len(text) < 20):
+        raise FormatError(f"has the {key} {text[:40]!r}, which is no count of bytes")
+    return int(text)

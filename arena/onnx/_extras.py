@@ -1,0 +1,182 @@
+"""Carries through a model what onnx_ir would drop or refuse.
+
+Unknown fields, training information and map types are taken off the message before onnx_ir sees
+it, kept in the `meta` of the object that it becomes, and merged back when that is serialised.
+An attribute that onnx_ir cannot hold travels inside a string attribute of the same name.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import onnx
+from google.protobuf.unknown_fields import UnknownFieldSet
+
+from arena import FormatError
+
+_EXTRAS = "arena.extras"
+_OPAQUE = b"arena.opaque:"
+_SPARSE_INITIALIZER = "arena.sparse_initializer"
+_Attribute = onnx.AttributeProto
+
+# Messages that become an object with a `meta`. Any other belongs to the nearest one around it.
+OWNERS = (
+    onnx.GraphProto,
+    onnx.FunctionProto,
+    onnx.NodeProto,
+    onnx.AttributeProto,
+    onnx.TensorProto,
+    onnx.ValueInfoProto,
+)
+
+_Path = tuple[tuple[str, object], ...]
+
+
+class Extra(NamedTuple):
+    """Bytes to merge into the message at `path` below an owner."""
+
+    path: _Path
+    data: bytes
+
+
+def has_unknown_fields(message: Any) -> bool:
+    """Whether there are any, at any depth. Looking for them one by one takes far longer."""
+    known = type(message)()
+    known.CopyFrom(message)
+    known.DiscardUnknownFields()
+    return bool(known.ByteSize() != message.ByteSize())
+
+
+def unknown_fields(message: Any, path: _Path = ()) -> Iterator[Extra]:
+    """Those of `message` and of the messages that belong to it."""
+    if len(UnknownFieldSet(message)):
+        rest = type(message)()
+        rest.CopyFrom(message)
+        for field, _ in message.ListFields():
+            rest.ClearField(field.name)
+        yield Extra(path, rest.SerializeToString())
+    for step, child in _children(message).items():
+        yield from unknown_fields(child, (*path, step))
+
+
+def _children(message: Any) -> dict[tuple[str, object], Any]:
+    """By a step that still finds each after onnx_ir has put the entries in another order."""
+    found = {}
+    for field, value in message.ListFields():
+        if field.message_type is not None:
+            children = [value] if hasattr(value, "ListFields") else value
+            for index, child in enumerate(children):
+                if isinstance(child, OWNERS):
+                    break
+                names = (getattr(child, key, None) for key in ("key", "domain", "tensor_name"))
+                found[field.name, next((n for n in names if n is not None), index)] = child
+    return found
+
+
+def take_unsupported(message: Any) -> list[Extra] | None:
+    """Make `message` one that onnx_ir can read. Gives None if it was, else what was taken off."""
+    if isinstance(message, _Attribute):
+        return _disguise(message) if _is_unsupported(message) else None
+    if isinstance(message, onnx.ValueInfoProto):
+        return _take(message, "type") if _holds_map(message.type) else None
+    if isinstance(message, onnx.GraphProto) and message.sparse_initializer:
+        return _take_sparse_initializers(message)
+    if isinstance(message, onnx.ModelProto) and message.training_info:
+        return _take(message, "training_info")
+    return None
+
+
+def _take(message: Any, field: str) -> list[Extra]:
+    taken = type(message)(**{field: getattr(message, field)})
+    message.ClearField(field)
+    return [Extra((), _self_contained(taken))]
+
+
+def _self_contained(message: Any) -> bytes:
+    """The bytes of a message that will be written elsewhere unchanged."""
+    pending = [message]
+    while pending:
+        part = pending.pop()
+        if isinstance(part, onnx.TensorProto) and part.external_data:
+            raise FormatError(
+                f"tensor {part.name!r} is sparse or for training, and has external data, "
+                "which is not supported there. Store it inside the model."
+            )
+        for field, value in part.ListFields():
+            if field.message_type is not None:
+                pending += [value] if hasattr(value, "ListFields") else value
+    return bytes(message.SerializeToString())
+
+
+def _holds_map(type_: onnx.TypeProto) -> bool:
+    while (kind := type_.WhichOneof("value")) in ("sequence_type", "optional_type"):
+        type_ = getattr(type_, kind).elem_type
+    return bool(kind == "map_type")
+
+
+def _is_unsupported(attribute: onnx.AttributeProto) -> bool:
+    kind = attribute.type
+    if attribute.ref_attr_name:
+        return False
+    if kind == _Attribute.UNDEFINED:
+        raise FormatError(f"attribute {attribute.name!r} has no type that this onnx package knows")
+    if kind in (_Attribute.STRING, _Attribute.STRINGS):
+        text = b"\n".join((attribute.s, *attribute.strings))
+        return text.startswith(_OPAQUE) or text.decode(errors="ignore").encode() != text
+    if kind in (_Attribute.TYPE_PROTO, _Attribute.TYPE_PROTOS):
+        return any(map(_holds_map, (attribute.tp, *attribute.type_protos)))
+    return kind in (_Attribute.SPARSE_TENSOR, _Attribute.SPARSE_TENSORS)
+
+
+def _disguise(attribute: onnx.AttributeProto) -> list[Extra]:
+    text = _OPAQUE + _self_contained(attribute).hex().encode()
+    attribute.CopyFrom(_Attribute(name=attribute.name, type=_Attribute.STRING, s=text))
+    return []
+
+
+def _take_sparse_initializers(graph: onnx.GraphProto) -> list[Extra]:
+    """Those that are no graph input become Constant nodes, so that their users have a producer."""
+    inputs = {value.name for value in graph.input}
+    for index in reversed(range(len(graph.sparse_initializer))):
+        sparse = graph.sparse_initializer[index]
+        if sparse.values.name not in inputs:
+            node = onnx.helper.make_node("Constant", [], [sparse.values.name], sparse_value=sparse)
+            node.doc_string = _SPARSE_INITIALIZER
+            graph.node.insert(0, node)
+            del graph.sparse_initializer[index]
+    return _take(graph, "sparse_initializer")
+
+
+def keep(owner: Any, message: Any, extras: list[Extra]) -> None:
+    owner.meta[_EXTRAS, type(message).__name__] = extras
+
+
+def kept(owner: Any, message: Any) -> list[Extra] | None:
+    extras: list[Extra] | None = owner.meta.get((_EXTRAS, type(message).__name__))
+    return extras
+
+
+def restore(pairs: list[tuple[Any, Any]]) -> None:
+    """Give each newly serialised message back what was taken off the one its object came from."""
+    for owner, message in pairs:
+        if isinstance(message, _Attribute) and message.s.startswith(_OPAQUE):
+            message.ParseFromString(bytes.fromhex(message.s.removeprefix(_OPAQUE).decode()))
+        for path, data in kept(owner, message) or ():
+            target = message
+            for step in path:
+                target = None if target is None else _children(target).get(step)
+            if target is not None:
+                target.MergeFromString(data)
+    for _, message in pairs:
+        if isinstance(message, onnx.GraphProto):
+            _restore_sparse_initializers(message)
+
+
+def _restore_sparse_initializers(graph: onnx.GraphProto) -> None:
+    indices = [i for i, node in enumerate(graph.node) if node.doc_string == _SPARSE_INITIALIZER]
+    for node in (graph.node[index] for index in indices):
+        graph.sparse_initializer.append(node.attribute[0].sparse_tensor)
+        graph.sparse_initializer[-1].values.name = node.output[0]
+    for index in reversed(indices):
+        del graph.node[index]

@@ -1,0 +1,182 @@
+"""Writes a model: the graph through protobuf, the weights streamed around it."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+import shutil
+from pathlib import Path
+
+import onnx
+import onnx_ir as ir
+
+from arena._host.files import Piece, Progress, StrPath, replacing, write_pieces
+from arena.onnx import _wire
+from arena.onnx._model import Origin, origin_of
+from arena.onnx._serde import Weight, serialize
+
+# Padding stays under 1% of a weight, which is why a smaller one gets less of it.
+_CACHE_LINE, _CACHE_LINE_FROM = 64, 8 * 1024
+_PAGE, _PAGE_FROM = 4096, 512 * 1024
+_INLINE_OVERHEAD = 128  # At most, for each weight: its header, padding and longer lengths.
+_DATA_TYPE_TAG = b"\x10"
+
+
+def save(
+    model: ir.Model,
+    path: StrPath,
+    *,
+    external_data: bool | None = None,
+    progress: Progress | None = None,
+) -> tuple[Path, ...]:
+    """Write `model` to `path`, and return the files written. Memory does not grow with weights.
+
+    The weights go to `NAME.data` beside the model if `external_data` is true. By default they
+    do if the loaded file's were external, or if the model is over 2 GiB. `path` may be the file
+    that the model came from. If the call fails or is killed, the old model or the new one is
+    there, whole. `progress(done, total)` counts bytes.
+    """
+    origin = origin_of(model)
+    path = Path(path)
+    proto, weights = serialize(model)
+    inline_size = proto.ByteSize() + sum(weight.nbytes + _INLINE_OVERHEAD for weight in weights)
+    if external_data is None:
+        external_data = inline_size > _wire.MAX_SIZE or bool(origin and origin.data_files)
+    if external_data:
+        data_path = path.with_name(f"{path.name}.data")
+        _spare_source(origin, path, data_path)
+        _save_external(proto, weights, path, data_path, progress)
+        return path, data_path
+    if inline_size > _wire.MAX_SIZE:
+        raise ValueError(f"{path}: the model is over 2 GiB, so it needs external data")
+    _spare_source(origin, path, path)
+    with replacing(path) as (file,):
+        write_pieces(file, _inline_pieces(proto, weights), progress)
+    return (path,)
+
+
+def _spare_source(origin: Origin | None, path: Path, data_path: Path) -> None:
+    """Refuse to replace a file of the model that was loaded, unless that model is replaced too."""
+    if origin is None or not origin.path.exists() or origin.path.resolve() == path.resolve():
+        return
+    for file in path, data_path:
+        # A link is replaced and what it points to stays, so the last part is not resolved.
+        if file.parent.resolve() / file.name in {origin.path.resolve(), *origin.data_files}:
+            raise ValueError(f"{file} is part of the model {origin.path}. Choose another name.")
+
+
+def _inline_pieces(proto: onnx.ModelProto, weights: list[Weight]) -> list[Piece]:
+    """Each large weight is serialised as a placeholder, which the scanner then finds again."""
+    secret = os.urandom(16)
+    placed: dict[bytes, Weight] = {}
+    for weight in weights:
+        if weight.small:
+            weight.embed()
+        else:
+            key = secret + len(placed).to_bytes(8)
+            weight.message.raw_data = key.ljust(_wire.LARGE)
+            placed[key] = weight
+    skeleton = proto.SerializeToString()
+
+    def read(start: int, end: int) -> bytes:
+        return skeleton[start:end]
+
+    def key_of(field: _wire.Field) -> bytes:
+        return read(field.body, field.body + len(secret) + 8)
+
+    def splice_in(field: _wire.Field, offset: int) -> tuple[list[Piece], int]:
+        weight = placed[key_of(field)]
+        head = _wire.header(_wire.RAW_DATA, weight.nbytes)
+        if weight.nbytes >= _CACHE_LINE_FROM:
+            head = _padding(-(offset + len(head)) % _CACHE_LINE, weight.message) + head
+        return [head, weight.data], len(head) + weight.nbytes
+
+    payloads = [p for p in _wire.find_payloads(read, len(skeleton)) if key_of(p.field) in placed]
+    if len(payloads) != len(placed):
+        raise ValueError("a tensor has data in two fields at once, and cannot be written")
+    return _joined(_wire.splice(read, len(skeleton), payloads, splice_in))
+
+
+def _padding(size: int, tensor: onnx.TensorProto) -> bytes:
+    """Bytes that change nothing for any parser: the tensor's type, said again and again."""
+    if size == 1:
+        size += _CACHE_LINE
+    widths = [2] * (size % 2) + [1] * (size // 2 - size % 2)
+    return b"".join(_DATA_TYPE_TAG + _wire.varint(tensor.data_type, width) for width in widths)
+
+
+def _joined(pieces: list[Piece]) -> list[Piece]:
+    """The same bytes in fewer writes."""
+    joined: list[Piece] = []
+    for piece in pieces:
+        if isinstance(piece, bytes | bytearray) and len(piece) < _CACHE_LINE_FROM:
+            if not joined or not isinstance(joined[-1], bytearray):
+                joined.append(bytearray())
+            joined[-1] += piece
+        else:
+            joined.append(piece)
+    return joined
+
+
+def _save_external(
+    proto: onnx.ModelProto,
+    weights: list[Weight],
+    path: Path,
+    data_path: Path,
+    progress: Progress | None,
+) -> None:
+    pieces, offsets = _lay_out(proto, weights)
+
+    def graph_over(data: Path) -> bytes:
+        for weight, offset in offsets:
+            weight.message.ClearField("external_data")
+            weight.refer_to(data.name, offset)
+        return proto.SerializeToString()
+
+    if not (path.exists() and data_path.exists()):
+        with replacing(data_path, path) as (data, graph):
+            write_pieces(data, pieces, progress)
+            graph.write(graph_over(data_path))
+        return
+
+    # Two files cannot be renamed at once. So the model first moves to a copy of the new weights
+    # under a name of their own, and from there to NAME.data once that holds them too. A hard
+    # link would be cheaper than the copy, but onnx refuses a data file that has two names.
+    bridge = path.with_name(f"{data_path.name}.{os.urandom(4).hex()}.tmp")
+    with replacing(bridge, path, data_path, path) as (copy, graph_over_copy, data, graph):
+        write_pieces(data, pieces, progress)
+        data.seek(0)
+        shutil.copyfileobj(data, copy, 1 << 20)
+        graph_over_copy.write(graph_over(bridge))
+        graph.write(graph_over(data_path))
+    # Also those of saves that were killed: the model refers to none of them any more.
+    bridges = re.compile(re.escape(data_path.name) + r"\.[0-9a-f]{8}\.tmp")
+    with contextlib.suppress(OSError):
+        for name in filter(bridges.fullmatch, os.listdir(path.parent)):
+            path.with_name(name).unlink()
+
+
+def _lay_out(
+    proto: onnx.ModelProto, weights: list[Weight]
+) -> tuple[list[Piece], list[tuple[Weight, int]]]:
+    """The data file's pieces and each weight's offset. The others are embedded in `proto`."""
+    # onnx does not look for external data in the defaults of functions' attributes.
+    defaults = [attribute.t for f in proto.functions for attribute in f.attribute_proto]
+    inline = set(map(id, defaults))
+    pieces: list[Piece] = []
+    offsets = []
+    placed: dict[object, int] = {}
+    size = 0
+    for weight in weights:
+        read_by_shape_inference = weight.small and len(weight.message.dims) < 2
+        if read_by_shape_inference or not weight.nbytes or id(weight.message) in inline:
+            weight.embed()
+            continue
+        if weight.data not in placed:
+            gap = -size % (_PAGE if weight.nbytes >= _PAGE_FROM else _CACHE_LINE)
+            pieces += (bytes(gap), weight.data)
+            placed[weight.data] = size + gap
+            size += gap + weight.nbytes
+        offsets.append((weight, placed[weight.data]))
+    return pieces, offsets

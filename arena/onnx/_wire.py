@@ -1,0 +1,202 @@
+"""Finds the weights in the bytes of an ONNX file, and puts other bytes in their place.
+
+The protobuf library copies whatever it parses or writes, so weights have to go around it: `load`
+cuts them out before parsing, and `save` splices them in after serialising. Only the messages on
+the way to a large tensor are read here. All else is copied as it is, for protobuf to judge.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import Generic, NamedTuple, TypeVar
+
+from arena import FormatError
+
+LARGE = 256  # A smaller message is not opened, and a smaller payload is not found.
+MAX_DEPTH = 100  # Of messages, as in protobuf. A subgraph takes three.
+MAX_SIZE = 2**31 - 1  # Of a file that protobuf can parse.
+
+FLOAT_DATA, RAW_DATA, DOUBLE_DATA = 4, 9, 10
+_DATA_FIELDS = frozenset({FLOAT_DATA, 5, 6, 7, RAW_DATA, DOUBLE_DATA, 11})
+_STRING_DATA = 6
+_ATTRIBUTE_LISTS = frozenset({7, 8, 9})
+
+# For each message, the fields that can lead to a weight.
+_ROUTES: dict[str, dict[int, str]] = {
+    "model": {7: "graph", 25: "function"},
+    "function": {7: "node", 11: "attribute"},
+    "graph": {1: "node", 5: "tensor"},
+    "node": {5: "attribute"},
+    "attribute": {5: "tensor", 6: "graph", 10: "tensor", 11: "graph"},
+}
+
+_VARINT, _FIXED64, _BYTES, _GROUP_START, _GROUP_END, _FIXED32 = range(6)
+_WINDOW = 16 * 1024
+_LONGEST_HEADER = 20
+_LENGTH_WIDTH = 5
+
+Read = Callable[[int, int], bytes]
+"""`read(start, end)`: those bytes of the file, or as many as there are."""
+
+_Piece = TypeVar("_Piece")
+
+
+class Field(NamedTuple):
+    """A field's number, and the offsets of its tag, its length, its body and its end."""
+
+    number: int
+    start: int
+    length: int
+    body: int
+    end: int
+
+
+class Payload(NamedTuple):
+    """The one data field of a tensor, and the messages around it, outermost first."""
+
+    field: Field
+    enclosing: tuple[Field, ...]
+
+
+def varint(value: int, width: int = 1) -> bytes:
+    """`value` in at least `width` bytes. Parsers accept a longer form than is needed."""
+    width = max(width, -(-value.bit_length() // 7))
+    return bytes((value >> 7 * i) & 0x7F | (0x80 if i < width - 1 else 0) for i in range(width))
+
+
+def header(number: int, length: int) -> bytes:
+    """What comes before the body of a length-delimited field."""
+    return varint(number << 3 | _BYTES) + varint(length)
+
+
+def find_payloads(read: Read, size: int) -> list[Payload]:
+    """The large tensor payloads of a model, in order. Reads little besides fields' headers."""
+    return list(_Scanner(read).payloads("model", 0, size, ()))
+
+
+class _Scanner:
+    def __init__(self, read: Read) -> None:
+        self._read = read
+        self._window = b""
+        self._base = 0
+
+    def payloads(
+        self, message: str, start: int, end: int, enclosing: tuple[Field, ...]
+    ) -> Iterator[Payload]:
+        if len(enclosing) > MAX_DEPTH:
+            raise FormatError(f"its messages nest more than {MAX_DEPTH} deep")
+        if message == "tensor":
+            if field := self._only_data_field(start, end):
+                yield Payload(field, enclosing)
+            return
+        routes = _ROUTES[message]
+        for field in self._fields(start, end):
+            if field.end - field.body >= LARGE and field.number in routes:
+                inner = (*enclosing, field)
+                yield from self.payloads(routes[field.number], field.body, field.end, inner)
+            elif message == "attribute" and field.number in _ATTRIBUTE_LISTS:
+                return  # One field for each element, and no tensor among them.
+
+    def _only_data_field(self, start: int, end: int) -> Field | None:
+        """Data that is not in one piece is rare, and left to protobuf."""
+        found = None
+        for field in self._fields(start, end):
+            if field.number in _DATA_FIELDS:
+                if found or field.number == _STRING_DATA or field.end - field.body < LARGE:
+                    return None
+                found = field
+        return found
+
+    def _fields(self, position: int, end: int) -> Iterator[Field]:
+        groups = 0  # ONNX has none, so what is inside one is unknown, whatever its number.
+        while position < end:
+            start = position
+            if not 0 <= start - self._base <= len(self._window) - _LONGEST_HEADER:
+                self._base, self._window = start, self._read(start, start + _WINDOW)
+            tag, length = self._varint(start)
+            number, wire_type, body = tag >> 3, tag & 7, length
+            if wire_type == _BYTES:
+                size, body = self._varint(length)
+                position = body + size
+            elif wire_type == _VARINT:
+                position = self._varint(body)[1]
+            elif wire_type in (_FIXED64, _FIXED32):
+                position = body + (8 if wire_type == _FIXED64 else 4)
+            elif wire_type == _GROUP_START or (wire_type == _GROUP_END and groups):
+                groups += 1 if wire_type == _GROUP_START else -1
+                position = body
+                continue
+            else:
+                raise FormatError(f"byte {start} starts no field")
+            if position > end:
+                raise FormatError(f"the field at byte {start} runs to {position}, past {end}")
+            if groups:
+                continue
+            if number == 0:
+                raise FormatError(f"byte {start} starts no field")
+            yield Field(number, start, length, body, position)
+
+    def _varint(self, position: int) -> tuple[int, int]:
+        """The number at `position`, and the position after it."""
+        at = position - self._base
+        value = shift = 0
+        for byte in self._window[at : at + 10]:
+            value |= (byte & 0x7F) << shift
+            position += 1
+            if byte < 0x80:
+                return value, position
+            shift += 7
+        raise FormatError(f"the number before byte {position} does not end")
+
+
+def splice(
+    read: Read,
+    size: int,
+    payloads: Iterable[Payload],
+    replace: Callable[[Field, int], tuple[list[_Piece], int]],
+) -> list[bytes | bytearray | _Piece]:
+    """The pieces of the same model with each payload's field replaced.
+
+    `replace(field, offset)` gives the pieces to stand at that offset of the new file, and their
+    size. The enclosing lengths get a fixed width, so that the offset is final when it is given.
+    """
+    output: _Output[_Piece] = _Output(read)
+    for field, enclosing in payloads:
+        output.enter(enclosing)
+        output.copy_to(field.start)
+        output.substitute(*replace(field, output.size), resume=field.end)
+    output.enter(())
+    output.copy_to(size)
+    return output.pieces
+
+
+class _Output(Generic[_Piece]):
+    def __init__(self, read: Read) -> None:
+        self.pieces: list[bytes | bytearray | _Piece] = []
+        self.size = 0
+        self._read = read
+        self._cursor = 0
+        self._open: list[tuple[Field, bytearray, int]] = []
+
+    def substitute(
+        self, pieces: Iterable[bytes | bytearray | _Piece], size: int, *, resume: int
+    ) -> None:
+        self.pieces += pieces
+        self.size += size
+        self._cursor = resume
+
+    def copy_to(self, end: int) -> None:
+        if end > self._cursor:
+            self.substitute([self._read(self._cursor, end)], end - self._cursor, resume=end)
+
+    def enter(self, enclosing: tuple[Field, ...]) -> None:
+        """Finish the open messages that are not among `enclosing`, and open the rest of those."""
+        while self._open and self._open[-1][0] not in enclosing:
+            field, length, body = self._open.pop()
+            self.copy_to(field.end)
+            length[:] = varint(self.size - body, _LENGTH_WIDTH)
+        for field in enclosing[len(self._open) :]:
+            self.copy_to(field.length)
+            length = bytearray(_LENGTH_WIDTH)
+            self.substitute([length], _LENGTH_WIDTH, resume=field.body)
+            self._open.append((field, length, self.size))
