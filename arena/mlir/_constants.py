@@ -1,0 +1,171 @@
+"""Blobs as MLIR attributes, and MLIR's constants as blobs."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from arena import Blob, Context, FormatError
+from arena.mlir._bindings import Attribute, MlirContext, Operation, Type, bindings, carrier
+from arena.mlir._bytecode import dense_bytes, resource_bytes
+from arena.mlir._registry import ensure_registry, find_registry, resource_key
+from arena.mlir._tracing import check, register_tracers, require_context
+from arena.mlir._types import Layout, layout_of, tensor_type
+
+# Dense constants below this size are shapes, indices and the like, which passes need to read.
+LARGE_BYTES = 1024
+
+CONSTANT_OPERATIONS = ("arith.constant", "stablehlo.constant")
+# The attribute in which an operation holds its tensor.
+VALUE_NAMES = {
+    **dict.fromkeys(CONSTANT_OPERATIONS, "value"),
+    "ml_program.global": "value",
+    "util.global": "initial_value",
+}
+
+
+def attribute(blob: Blob, mlir_context: MlirContext) -> Attribute:
+    """A `dense_resource` attribute over the blob's own bytes. The same blob gives the same one.
+
+    The attribute keeps the blob only while it, or IR that mentions it, is among the roots of gc.
+    A lazy blob is computed now. Raises TypeError for a dtype that MLIR cannot hold.
+    """
+    if not isinstance(blob, Blob):
+        raise TypeError(f"expected a Blob, not {type(blob).__name__}: ctx.put(array) makes one")
+    bindings(mlir_context, "Context")
+    if not blob.dtype.isnative:
+        raise TypeError(f"MLIR cannot hold {blob.dtype}: cast it to this machine's byte order")
+    return resource(blob, tensor_type(Layout(blob.shape, blob.dtype), mlir_context))
+
+
+def blob(ctx: Context, attribute: Attribute) -> Blob:
+    """The blob behind one of our attributes, or a copy of any other dense or resource attribute.
+
+    A splat becomes a lazy broadcast. Raises StaleBlobError if the blob was freed, FormatError
+    for a dynamic shape or a resource without data, and TypeError for other attributes.
+    """
+    require_context(ctx)
+    bindings(attribute, "Attribute")
+    constant = Constant.of(attribute)
+    if constant is None:
+        raise TypeError(f"expected a dense or dense_resource attribute, not {attribute!s:.80}")
+    with carrier(attribute) as module:
+        check(ctx, module)
+    with ctx.speculate() as checkpoint:
+        result = constant.read(ctx)
+        if result.shape != constant.layout.shape:
+            result = result.broadcast_to(constant.layout.shape)
+        ctx.commit(checkpoint)
+    return result
+
+
+def resource(blob: Blob, mlir_type: Type) -> Attribute:
+    """The resource attribute over a blob, of a type that has the blob's layout."""
+    # No resource of ours may exist before gc can see it.
+    register_tracers(bindings(mlir_type))
+    return ensure_registry(mlir_type.context).attribute(blob, mlir_type)
+
+
+def reinterpret(ctx: Context, source: Blob, layout: Layout) -> Blob:
+    """The same bytes in another layout: lazy if only the shape differs, else a streamed copy."""
+    if source.context is ctx and source.dtype == layout.dtype:
+        return source if source.shape == layout.shape else source.reshape(layout.shape)
+
+    def fill(out: NDArray[Any]) -> None:
+        rest = out.reshape(-1).view(np.uint8)
+        for chunk in source.chunks():
+            rest[: chunk.size] = chunk
+            rest = rest[chunk.size :]
+
+    return ctx.build(layout.shape, layout.dtype, fill)
+
+
+@dataclass(frozen=True)
+class Constant:
+    """A dense or resource attribute that has not been read yet."""
+
+    attribute: Attribute
+    layout: Layout
+    is_resource: bool
+
+    @classmethod
+    def of(cls, attribute: Attribute) -> "Constant | None":
+        """None for any other kind of attribute. Raises what `layout_of` raises."""
+        ir = bindings(attribute)
+        for kind in ir.DenseResourceElementsAttr, ir.DenseElementsAttr:
+            try:
+                cast = kind(attribute)  # isinstance misses resources that come from operations.
+            except ValueError:
+                continue
+            return cls(cast, layout_of(cast.type), kind is ir.DenseResourceElementsAttr)
+        return None
+
+    @classmethod
+    def in_operation(cls, operation: Operation) -> "Constant | None":
+        """The tensor of a constant or a global, if it has one that a blob can hold."""
+        name = VALUE_NAMES.get(operation.name)
+        if name is None or name not in operation.attributes:
+            return None
+        try:
+            constant = cls.of(operation.attributes[name])
+        except TypeError:
+            return None
+        if constant and isinstance(constant.attribute.type, bindings(operation).RankedTensorType):
+            return constant
+        return None
+
+    @property
+    def is_splat(self) -> bool:
+        return not self.is_resource and self.attribute.is_splat
+
+    @property
+    def stored_bytes(self) -> int:
+        return self.layout.dtype.itemsize if self.is_splat else self.layout.nbytes
+
+    def read(self, ctx: Context, *, borrow: bool = False) -> Blob:
+        """The value, or the one element of a splat as a scalar.
+
+        With `borrow`, the blob may be over MLIR's own memory, and must be freed before that is.
+        """
+        if self.is_resource:
+            return self._read_resource(ctx)
+        shape = () if self.is_splat else self.layout.shape
+        try:
+            array = np.asarray(memoryview(self.attribute))
+        except (BufferError, ValueError):
+            array = np.frombuffer(dense_bytes(self.attribute), self.layout.dtype)
+        array = array.flat[:1] if self.is_splat else array
+        array = _canonical(array.view(self.layout.dtype).reshape(shape))
+        return ctx.adopt(array) if borrow else ctx.put(array)
+
+    def _read_resource(self, ctx: Context) -> Blob:
+        key = resource_key(self.attribute)
+        registry = find_registry(self.attribute.context)
+        if registry is not None and key in registry.owners:
+            ours = registry.blob(key)
+            self._require_size(key, ours.nbytes)
+            return reinterpret(ctx, ours, self.layout)  # A pass may have changed the type.
+        data = resource_bytes(self.attribute, key)
+        if data is None and math.prod(self.layout.shape) > 0:
+            raise FormatError(
+                f"the resource {key!r} has no data. Its file was printed with resources elided, "
+                "or lacks the dialect_resources section: text cannot name an existing resource"
+            )
+        data = data or memoryview(b"")
+        self._require_size(key, data.nbytes)
+        array = np.frombuffer(data, self.layout.dtype).reshape(self.layout.shape)
+        return ctx.put(_canonical(array))
+
+    def _require_size(self, key: str, size: int) -> None:
+        if size != self.layout.nbytes:
+            raise FormatError(
+                f"the resource {key!r} has {size} bytes, but {self.attribute.type} needs "
+                f"{self.layout.nbytes}: export it again"
+            )
+
+
+def _canonical(array: NDArray[Any]) -> NDArray[Any]:
+    """MLIR may store true as 0xff, and uniquing compares bytes."""
+    return np.asarray(array.view(np.uint8) != 0) if array.dtype == np.bool_ else array

@@ -1,0 +1,91 @@
+"""Rules for operations that only move elements, or see their bits as another type."""
+
+import numpy as np
+
+from arena import Blob
+from arena._host.folding import Refusal
+from arena.mlir._constants import reinterpret
+from arena.mlir._rules import Rule, Step
+from arena.mlir._types import Layout
+
+
+def _reshape(step: Step) -> Blob:
+    return step.whole().reshape(step.result.shape)
+
+
+def _transpose(step: Step) -> Blob:
+    return step.whole().transpose(*step.attribute("permutation"))
+
+
+def _extract_slice(step: Step) -> Blob:
+    offsets, sizes, strides = (
+        step.attribute(f"static_{part}") for part in ("offsets", "sizes", "strides")
+    )
+    source, slices = step.whole(), []
+    for offset, size, stride, extent in zip(offsets, sizes, strides, source.shape, strict=True):
+        last = offset + (size - 1) * stride
+        if stride == 0 or (size and not (0 <= offset < extent and 0 <= last < extent)):
+            raise Refusal("undefined", "the slice is not inside its operand")
+        stop = last + stride if size else offset
+        slices.append(slice(offset, stop if stop >= 0 else None, stride))
+    return source[tuple(slices)].reshape(step.result.shape)  # Axes of length 1 may be dropped.
+
+
+def _slice(step: Step) -> Blob:
+    bounds = (step.attribute(part) for part in ("start_indices", "limit_indices", "strides"))
+    return step.whole()[tuple(map(slice, *bounds))]
+
+
+def _reverse(step: Step) -> Blob:
+    axes = list(step.attribute("dimensions"))
+    rank = len(step.result.shape)
+    return step.whole()[tuple(slice(None, None, -1 if a in axes else 1) for a in range(rank))]
+
+
+def _broadcast(step: Step, kept_axes: list[int]) -> Blob:
+    """Axis i of the operand becomes axis `kept_axes[i]` of the result."""
+    source = step.operands[0]
+    if source.ndim == 0:
+        return source
+    extents = dict(zip(kept_axes, source.shape, strict=True))
+    ordered = source.transpose(*sorted(range(source.ndim), key=kept_axes.__getitem__))
+    spread = ordered.reshape([extents.get(axis, 1) for axis in range(len(step.result.shape))])
+    return spread.broadcast_to(step.result.shape)
+
+
+def _broadcast_in_dim(step: Step) -> Blob:
+    return _broadcast(step, list(step.attribute("broadcast_dimensions")))
+
+
+def _linalg_broadcast(step: Step) -> Blob:
+    added = list(step.attribute("dimensions"))
+    return _broadcast(step, [axis for axis in range(len(step.result.shape)) if axis not in added])
+
+
+def _bitcast(step: Step) -> Blob:
+    source, dtype = step.operands[0], step.result.dtype
+    if source.dtype.itemsize != dtype.itemsize or (source.dtype == np.bool_) != (dtype == np.bool_):
+        raise Refusal("unsupported", "the bit cast changes the size of an element")
+    if source.dtype.kind in "iu" and dtype.kind in "iu":
+        return source.astype(dtype)
+    # No lazy step does this, so it is the one place where the middle of a chain gets bytes.
+    return reinterpret(source.context, source, Layout(source.shape, dtype))
+
+
+RULES: dict[str, Rule] = {
+    "arith.bitcast": _bitcast,
+    "linalg.broadcast": _linalg_broadcast,
+    "linalg.transpose": _transpose,
+    "stablehlo.bitcast_convert": _bitcast,
+    "stablehlo.broadcast_in_dim": _broadcast_in_dim,
+    "stablehlo.reshape": _reshape,
+    "stablehlo.reverse": _reverse,
+    "stablehlo.slice": _slice,
+    "stablehlo.transpose": _transpose,
+    "tensor.bitcast": _bitcast,
+    "tensor.cast": _reshape,
+    "tensor.collapse_shape": _reshape,
+    "tensor.expand_shape": _reshape,
+    "tensor.extract_slice": _extract_slice,
+    "tensor.reshape": _reshape,
+}
