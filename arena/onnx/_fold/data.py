@@ -1,0 +1,148 @@
+"""The forms that a constant takes while it is folded.
+
+A small tensor is a NumPy array, which is quick to compute with; a big one is a blob, which costs
+no memory. Strings are always arrays of `bytes`. A big tensor of a type narrower than a byte
+stays a packed `BlobTensor`. A sequence is a list, and an absent input or optional is None.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+import onnx_ir as ir
+from numpy.typing import NDArray
+
+import arena
+from arena.onnx._tensor import BlobTensor, blob_of
+
+Array: TypeAlias = NDArray[Any]
+Data: TypeAlias = Any  # One of the forms above. Arrays and blobs answer to the same calls.
+
+SMALL = 4096  # The most elements that are computed with as an array.
+BLOCK = 1 << 20  # The bytes that are worked on at a time.
+
+Type = ir.DataType
+FLOATS = frozenset({Type.FLOAT, Type.DOUBLE, Type.FLOAT16, Type.BFLOAT16})
+
+
+@functools.cache
+def type_of(dtype: np.dtype[Any]) -> Type:
+    return Type.STRING if dtype.kind in "OSU" else Type.from_numpy(dtype)
+
+
+@functools.cache
+def bits_of(dtype: Type) -> int:
+    return 64 if dtype == Type.STRING else dtype.bitwidth
+
+
+@functools.cache
+def is_float(dtype: Type | None) -> bool:
+    return dtype is not None and dtype.is_floating_point()
+
+
+def is_tensor(data: Data) -> bool:
+    return data is not None and type(data) is not list
+
+
+def describe(data: Data) -> tuple[Type, tuple[int, ...]]:
+    """The element type and shape of a tensor."""
+    if type(data) is BlobTensor:
+        return data.dtype, data.shape.numpy()
+    return type_of(data.dtype), data.shape
+
+
+def bytes_for(dtype: Type, shape: Sequence[int]) -> int:
+    return -(-math.prod(shape) * bits_of(dtype) // 8)
+
+
+def bytes_of(data: Data) -> int:
+    """What `data` takes in a file."""
+    if not is_tensor(data):
+        return sum(map(bytes_of, data or ()))
+    dtype, shape = describe(data)
+    if dtype == Type.STRING:
+        return sum(len(text) + 2 for text in data.flat)
+    return bytes_for(dtype, shape)
+
+
+def from_tensor(ctx: arena.Context, tensor: ir.TensorProtocol) -> Data:
+    """The data of any onnx_ir tensor. A blob is not read."""
+    if tensor.dtype == Type.STRING:
+        strings = tensor.string_data() if hasattr(tensor, "string_data") else tensor.numpy().flat
+        return encoded(np.array(list(strings), object)).reshape(tensor.shape.numpy())
+    blob = blob_of(ctx, tensor)
+    if bits_of(tensor.dtype) < 8:
+        return BlobTensor(blob, dtype=tensor.dtype, shape=tensor.shape.numpy())
+    return blob
+
+
+def to_tensor(ctx: arena.Context, data: Data) -> ir.TensorProtocol:
+    """A new, nameless onnx_ir tensor, in the arena unless it holds strings."""
+    dtype, shape = describe(data)
+    if dtype == Type.STRING:
+        return ir.StringTensor(list(data.flat), shape=ir.Shape(shape))
+    if type(data) is BlobTensor:
+        data = data.blob
+    elif isinstance(data, np.ndarray):
+        data = blob_of(ctx, ir.Tensor(data)) if bits_of(dtype) < 8 else to_blob(ctx, data)
+    return BlobTensor(data, dtype=dtype, shape=shape)
+
+
+def encoded(strings: Array) -> Array:
+    items = [text.encode() if isinstance(text, str) else bytes(text) for text in strings.flat]
+    return np.array(items, object).reshape(strings.shape)
+
+
+def to_blob(ctx: arena.Context, data: Data) -> arena.Blob:
+    """A blob with this value. What an array only repeats by broadcasting is stored once."""
+    if isinstance(data, arena.Blob):
+        return data
+    if data.size <= SMALL or 0 not in data.strides:
+        return ctx.put(data)
+    once = data[tuple(slice(None if stride else 1) for stride in data.strides)]
+    return ctx.put(once).broadcast_to(data.shape)
+
+
+def pieces(data: Data) -> Iterator[Array]:
+    """The elements of an array or a blob, as successive flat arrays."""
+    if isinstance(data, arena.Blob):
+        return (chunk.view(data.dtype) for chunk in data.chunks())
+    return iter([np.ravel(data)])
+
+
+def read(data: Data) -> Array:
+    """A tensor as an array. It is streamed, since a view would keep a file's pages resident."""
+    if type(data) is BlobTensor:
+        return ir.PackedTensor(read(data.blob), data.dtype, shape=data.shape).numpy()
+    if not isinstance(data, arena.Blob):
+        return np.asarray(data)
+    array = np.empty(data.shape, data.dtype)
+    flat, done = array.reshape(-1), 0
+    for piece in pieces(data):
+        flat[done : done + piece.size] = piece
+        done += piece.size
+    return array
+
+
+def everywhere(test: Callable[[Array], Any], data: Data) -> bool:
+    """Whether an elementwise test holds for a whole array or blob, in constant memory."""
+    return all(test(piece).all() for piece in pieces(data))
+
+
+def is_finite(data: Data) -> bool:
+    """Whether `data` is free of infinities and NaNs."""
+    if not is_tensor(data):
+        return all(map(is_finite, data or ()))
+    if type(data) is BlobTensor or not is_float(type_of(data.dtype)):
+        return True
+    return everywhere(np.isfinite, data)
+
+
+def row_blocks(rows: int, nbytes: int) -> Iterator[slice]:
+    """Slices that cut `nbytes` in so many rows into blocks."""
+    step = max(1, BLOCK * rows // max(1, nbytes))
+    return (slice(start, min(start + step, rows)) for start in range(0, rows, step))

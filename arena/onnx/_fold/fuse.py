@@ -1,0 +1,177 @@
+"""Folds what scales and shifts each channel into the weights of the layer before it."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+import arena
+from arena._host.folding import Judge, Refusal
+from arena.onnx._fold.data import FLOATS, Array, Data, Type, bytes_of, is_finite, read, to_blob
+from arena.onnx._fold.graph import TINY, Body, Op, Value
+from arena.onnx._fold.shapes import broadcast
+
+_LAYERS = ("Conv", "ConvTranspose", "Gemm")
+_MAX_BIAS = 1 << 20  # Elements. Gemm's may be a whole matrix, which is not worth reading.
+
+
+def fuse(body: Body, ctx: arena.Context, judge: Judge) -> None:
+    """Needs the counts of uses, and keeps those of weights and layers' results up to date."""
+    kept = []
+    for op in body.ops:
+        op.update_inputs()
+        try:
+            if op.kind in ("BatchNormalization", "Mul", "Add") and _fused(op, ctx, judge):
+                op.refusal = None
+                continue
+        except arena.BudgetExceededError as error:
+            op.refusal = Refusal("memory", str(error))
+        except Refusal as refusal:
+            op.refusal = refusal
+        kept.append(op)
+    body.ops = kept
+
+
+def _fused(op: Op, ctx: arena.Context, judge: Judge) -> bool:
+    variable = [value for value in op.reads if value.data is None]
+    if len(variable) != 1 or None in op.inputs or op.outputs[0] is None:
+        return False
+    x, parameters = variable[0], [value for value in op.reads if value.data is not None]
+    layer = x.producer
+    if layer is None or x.body is not op.result.body:
+        return False
+    if layer.kind == "MatMul":
+        return _became_gemm(layer, op, parameters, judge)
+    weight, bias = layer.input(1), layer.input(2)
+    if layer.kind not in _LAYERS or (layer.kind == "Gemm" and layer.opset < 7):
+        return False
+    if weight is None or weight.data is None or weight.dtype not in FLOATS:
+        return False
+    if bias and (bias.data is None or bias.data.size > _MAX_BIAS):
+        return False
+    channels = _channels(layer, weight.data.shape)
+    affine = channels and _affine(op, x, parameters, channels, weight.data.ndim)
+    if not affine or (bias and bias.data.shape[-1:] not in ((), (1,), (channels,))):
+        return False
+
+    judge.check_operator(op.type)
+    judge.check_operator(layer.type)
+    if x.uses > 1:
+        raise Refusal("shared", f"the result of {layer.type} {layer.name!r} has another use")
+    scale, shift = affine
+    dtype = weight.data.dtype
+    offset = shift
+    if bias:
+        offset = read(bias.operand()).astype(np.float64) * layer.attrs.get("beta", 1.0)
+        offset = offset * (1 if scale is None else scale) + (0 if shift is None else shift)
+    new_bias = None if offset is None else np.asarray(offset).astype(dtype)
+
+    replaced = [*parameters, *filter(None, [bias, None if scale is None else weight])]
+    growth = bytes_of(new_bias) + (0 if scale is None else bytes_of(weight.data))
+    freed = [v for v in replaced if v.body is x.body and v.uses <= v.copies]
+    growth = max(0, growth - sum(bytes_of(value.data) for value in freed) - TINY)
+    judge.check_growth(op.type, growth)
+
+    with ctx.speculate() as checkpoint:
+        new_weight = None if scale is None else _scaled(layer, weight.operand(), scale)
+        if not (is_finite(new_bias) and is_finite(new_weight)):
+            raise Refusal("non-finite", f"the fused weights would not be finite in {dtype}")
+        if new_bias is not None and new_bias.nbytes > 1 << 16:
+            new_bias = to_blob(ctx, new_bias)
+        ctx.commit(checkpoint)
+
+    judge.charge(0 if op.type in judge.policy.force else growth)
+    for value in replaced:
+        value.uses -= 1
+        value.copies = max(1, value.copies - 1)
+    inputs = [layer.inputs[0], weight if new_weight is None else _new(x.body, new_weight, weight)]
+    if new_bias is not None:
+        inputs.append(_new(x.body, new_bias, bias or parameters[min(1, len(parameters) - 1)]))
+    layer.inputs = inputs
+    if layer.attrs.get("beta", 1.0) != 1.0:
+        layer.rewrite("Gemm", inputs, **layer.attrs | {"beta": 1.0})
+    _take_over(x, op.result)
+    return True
+
+
+def _take_over(x: Value, result: Value) -> None:
+    """The layer's result now holds what `result` did, and so takes its name."""
+    result.yield_to(x)
+    x.declared, x.uses = result.declared, result.uses
+
+
+def _new(body: Body, data: Data, named_after: Value) -> Value:
+    value = Value(body).become(data)
+    value.declared, value.uses = named_after.declared, 1
+    return value
+
+
+def _channels(layer: Op, shape: tuple[int, ...]) -> int:
+    """The number of output channels, or 0 if the weight cannot be this layer's."""
+    if layer.type == "Gemm":
+        return shape[0 if layer.attrs.get("transB") else 1] if len(shape) == 2 else 0
+    groups: int = layer.attrs.get("group", 1)
+    if len(shape) < 3 or groups < 1 or shape[0] % groups or 0 in shape:
+        return 0
+    return shape[0] if layer.type == "Conv" else shape[1] * groups
+
+
+def _affine(
+    op: Op, x: Value, parameters: list[Value], channels: int, rank: int
+) -> tuple[Array | None, Array | None] | None:
+    """The scale and the shift of each channel, in doubles, if that is all that `op` does."""
+    if any(value.dtype not in FLOATS for value in parameters):
+        return None
+    if op.kind == "BatchNormalization":
+        trains = op.attrs.get("training_mode") or (op.opset < 7 and not op.attrs.get("is_test"))
+        if trains or len(op.outputs) > 1 or op.inputs[0] is not x:
+            return None
+        if [value.shape for value in parameters] != [(channels,)] * 4:
+            return None
+        gamma, beta, mean, variance = (read(v.operand()).astype(np.float64) for v in parameters)
+        scale = gamma / np.sqrt(variance + op.attrs.get("epsilon", np.float32(1e-5)))
+        return scale, beta - mean * scale
+
+    if len(parameters) != 1 or op.opset < 7 or parameters[0].data.ndim > rank:
+        return None
+    data = parameters[0].data
+    shape = (1,) * (rank - data.ndim) + data.shape
+    if shape[1] not in (1, channels) or data.size != shape[1]:
+        return None
+    vector = np.broadcast_to(read(data).astype(np.float64).reshape(-1), channels)
+    return (vector, None) if op.kind == "Mul" else (None, vector)
+
+
+def _scaled(layer: Op, weight: Data, scale: Array) -> Data:
+    shape, dtype = weight.shape, weight.dtype
+    factor: Any = scale.astype(np.float64 if dtype == np.float64 else np.float32)
+    if layer.type == "ConvTranspose":  # Its weight is [groups * inputs, outputs of a group, ...].
+        groups = layer.attrs.get("group", 1)
+        weight = weight.reshape((groups, shape[0] // groups, shape[1], -1))
+        factor = factor.reshape(groups, 1, -1, 1)
+    elif layer.type == "Conv" or layer.attrs.get("transB"):
+        factor = factor.reshape(-1, *[1] * (len(shape) - 1))
+    if dtype == factor.dtype:
+        product = weight * factor
+    else:
+        product = (weight.astype(factor.dtype) * factor).astype(dtype)
+    return product if product.shape == shape else product.reshape(shape)
+
+
+def _became_gemm(product: Op, op: Op, parameters: list[Value], judge: Judge) -> bool:
+    """A product of two matrices and the bias that is added to it are one Gemm."""
+    x = product.result
+    if op.kind != "Add" or op.opset < 7 or x.uses > 1 or len(parameters) != 1:
+        return False
+    if any(len(value.shape or ()) != 2 for value in product.reads) or x.dtype != Type.FLOAT:
+        return False
+    if not x.shape or broadcast([x.shape, parameters[0].shape]) != x.shape:
+        return False
+    if {"MatMul", "Add", "Gemm"} & {*judge.policy.skip}:
+        return False
+    if any(v.producer and v.producer.type == "DequantizeLinear" for v in product.reads):
+        return False  # Runtimes know a quantised MatMul better than a quantised Gemm.
+    product.rewrite("Gemm", [*product.inputs, parameters[0]])
+    _take_over(x, op.result)
+    return True

@@ -1,0 +1,170 @@
+"""The forward pass: infers shapes, simplifies and merges nodes, and finds the constant ones.
+
+Results that are tiny are computed on the spot, since shapes depend on them. Any other constant
+node is only marked as pending, to be judged with the whole expression that it is part of.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable
+
+import numpy as np
+
+from arena._host.folding import Refusal
+from arena.onnx._fold.content import content_of
+from arena.onnx._fold.data import Array, Type
+from arena.onnx._fold.evaluate import Evaluator
+from arena.onnx._fold.graph import TINY, Body, Op, Reference, Value, attribute_key
+from arena.onnx._fold.merge import merge_constants, small_key
+from arena.onnx._fold.rules import RULES
+
+
+class Sweep:
+    """One pass over one body, and over those nested in it."""
+
+    def __init__(self, body: Body, evaluate: Evaluator, advance: Callable[[], None]) -> None:
+        self._body, self._evaluate, self._advance = body, evaluate, advance
+        self._judge = evaluate.judge
+        self._tiny: dict[Hashable, Value] = {}
+        self._contents: dict[Hashable, Value] = {}
+        self._ops: dict[Hashable, Op] = {}
+
+    def run(self) -> None:
+        body = self._body
+        merge_constants(body)
+        for value in body.constants:
+            if isinstance(value.data, np.ndarray) and not (value.successor or value.is_output):
+                self._tiny[small_key(value)] = value
+        to_do, body.ops = body.ops[::-1], []
+        while to_do:
+            op = to_do.pop()
+            op.update_inputs()
+            op.pending = False
+            if branch := self._taken_branch(op):
+                to_do += self._inline(op, branch)[::-1]
+            elif self._stays(op):
+                body.ops.append(op)
+            if not op.pending:
+                self._advance()
+
+    def _stays(self, op: Op) -> bool:
+        for inner in op.bodies:
+            Sweep(inner, self._evaluate, self._advance).run()
+        op.captures = [value.current() for value in op.captures]
+        self._evaluate.inference.annotate(op)
+        if op.results and op.type not in self._judge.policy.skip:
+            if self._simplified(op) or self._repeats(op):
+                return False
+        if all(map(self._is_constant, op.reads)) and op.results:
+            return not self._folded(op)
+        return op.type in self._judge.policy.skip or not self._is_known_shape(op)
+
+    def _is_constant(self, value: Value) -> bool:
+        producer = value.producer
+        return value.data is not None or bool(
+            producer and producer.pending and value.body is self._body
+        )
+
+    def _constant(self, array: Array) -> Value:
+        return self._store(Value(self._body), array)
+
+    def _store(self, value: Value, array: Array) -> Value:
+        value.become(array)
+        if not value.is_output:
+            first = self._tiny.setdefault(small_key(value), value)
+            if first is not value:
+                value.yield_to(first)
+        return value.current()
+
+    def _simplified(self, op: Op) -> bool:
+        rule, x, result = RULES.get(op.kind), op.input(0), op.outputs[0]
+        if not (rule and x and result) or any(value.uses for value in op.results[1:]):
+            return False
+        if op.node and op.node.device_configurations:
+            return False
+        same = rule(op, x, self._constant)
+        if same is None:
+            return False
+        if result.can_yield_to(same):
+            result.yield_to(same)
+            return True
+        if len(op.outputs) == 1 and op.type != "Identity" and self._is_constant(same):
+            op.rewrite("Identity", [same])
+        return False
+
+    def _repeats(self, op: Op) -> bool:
+        """Merge `op` into an earlier node that computes the same."""
+        if op.bodies or op.is_random or op.is_foreign:
+            return False
+        key = op.type, op.domain, op.callee, attribute_key(op), *op.inputs, *map(bool, op.outputs)
+        first = self._ops.setdefault(key, op)
+        if first is op:
+            return False
+        pairs = [(a, b.current()) for a, b in zip(op.results, first.results, strict=True)]
+        if not all(old.can_yield_to(new) for old, new in pairs):
+            return False
+        for old, new in pairs:
+            old.yield_to(new)
+        return True
+
+    def _folded(self, op: Op) -> bool:
+        """Compute a constant node, or mark it as pending, or say why it stays."""
+        if op.refusal and op.refusal.reason not in ("growth", "quantised"):
+            return False  # An earlier round found out.
+        op.refusal = None
+        try:
+            self._judge.check_operator(op.type)
+            if op.is_random:
+                raise Refusal("random", "it gives another result at each run")
+            if op.is_foreign or not (op.schema or op.callee):
+                raise Refusal("unsupported", f"what {op.type} computes is not known here")
+            if op.callee and any(type(value) is Reference for value in op.attrs.values()):
+                return False  # It passes on an attribute of its own caller.
+            sizes = [None if v.dtype == Type.STRING else v.nbytes for v in op.results]
+            is_tiny = all(size is not None and size <= TINY for size in sizes)
+            is_plain = not (op.bodies or op.callee or op.type == "DequantizeLinear")
+            if not (is_tiny and is_plain and all(value.is_small for value in op.reads)):
+                op.pending = True
+                return False
+            for value, array in zip(op.results, self._evaluate(op, {}), strict=True):
+                self._store(value, array)
+        except Refusal as refusal:
+            op.refusal = refusal
+            return False
+        return True
+
+    def _is_known_shape(self, op: Op) -> bool:
+        """Replace a shape tensor that is known in full, or that equals an earlier one."""
+        content = content_of(op)
+        if content is None:
+            return False
+        value, items = op.result, content.reshape(-1).tolist()
+        assert value.dtype
+        if all(isinstance(item, int) for item in items):
+            self._store(value, content.astype(value.dtype.numpy()))
+            return True
+        value.content = content
+        if None in items:
+            return False
+        first = self._contents.setdefault((value.dtype, value.shape, *items), value)
+        if first is value or not value.can_yield_to(first):
+            return False
+        value.yield_to(first)
+        return True
+
+    def _taken_branch(self, op: Op) -> Body | None:
+        condition = op.input(0)
+        if op.kind != "If" or "If" in self._judge.policy.skip:
+            return None
+        if not (condition and condition.is_small and condition.operand().size == 1):
+            return None
+        branch = op.attrs.get("then_branch" if condition.operand().item() else "else_branch")
+        return branch if branch and len(branch.outputs) == len(op.outputs) else None
+
+    def _inline(self, op: Op, branch: Body) -> list[Op]:
+        """The nodes that take the place of an If."""
+        for value in (*branch.constants, *(v for inner in branch.ops for v in inner.results)):
+            value.body, value.is_output = self._body, False
+        self._body.constants += branch.constants
+        pairs = zip(branch.outputs, op.outputs, strict=True)
+        return [*branch.ops, *(Op("Identity", [a], [b], op.opset) for a, b in pairs if b)]
