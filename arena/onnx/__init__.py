@@ -5,6 +5,7 @@ import copyreg
 import onnx_ir
 
 import arena
+from arena.onnx._fold import fold
 from arena.onnx._load import load
 from arena.onnx._model import constants, reduce_model, tensors_of
 from arena.onnx._save import save
@@ -12,7 +13,7 @@ from arena.onnx._session import session
 from arena.onnx._tensor import BlobTensor
 from arena.onnx._verify import verify
 
-__all__ = ["BlobTensor", "constants", "load", "save", "session", "verify"]
+__all__ = ["BlobTensor", "constants", "fold", "load", "save", "session", "verify"]
 
 arena.register_tracer(onnx_ir.Model, tensors_of)
 arena.register_tracer(onnx_ir.Function, tensors_of)

@@ -24,13 +24,12 @@ from arena._host.files import StrPath
 from arena.onnx import _wire
 from arena.onnx._external import DataFiles, impostor
 from arena.onnx._model import Origin, set_origin
-from arena.onnx._serde import deserialize
+from arena.onnx._serde import SMALL, TYPED_FIELDS, deserialize
 from arena.onnx._tensor import BlobTensor, storage
 
 _Tensor = onnx.TensorProto
 _MAX_RANK = 64  # NumPy's.
 _DECODE_STEP = 256 * 1024
-_TYPED_FIELDS = ("float_data", "double_data", "int32_data", "int64_data", "uint64_data")
 
 
 def load(ctx: arena.Context, path: StrPath) -> ir.Model:
@@ -66,6 +65,7 @@ class _Loader:
         # A payload that is cut out leaves its index behind, under a key that no file can know.
         self._key = os.urandom(8).hex()
         self._cut: list[_wire.Field] = []
+        self._small: dict[object, arena.Blob] = {}  # A graph repeats the same few numbers.
 
     def load(self) -> ir.Model:
         if not stat.S_ISREG(self._status.st_mode):
@@ -137,8 +137,12 @@ class _Loader:
         if not cut:
             data = _bytes_of(message)
             _check_size(len(data), nbytes)
-            return self._ctx.put(np.frombuffer(data, dtype).reshape(shape))
-        if len(cut) > 1 or message.HasField("raw_data") or _typed_field(message):
+            if (blob := self._small.get((element, shape, data))) is None:
+                blob = self._ctx.put(np.frombuffer(data, dtype).reshape(shape))
+                if nbytes < SMALL:
+                    self._small[element, shape, data] = blob
+            return blob
+        if len(cut) > 1 or message.HasField("raw_data") or _bytes_of(message):
             raise FormatError("has its data twice")
         field = cut[0]
         if field.number != _wire.RAW_DATA:
@@ -211,14 +215,10 @@ def _describe(message: onnx.TensorProto) -> tuple[ir.DataType, tuple[int, ...]]:
     return dtype, shape
 
 
-def _typed_field(message: onnx.TensorProto) -> str | None:
-    return next((name for name in _TYPED_FIELDS if getattr(message, name)), None)
-
-
 def _bytes_of(message: onnx.TensorProto) -> bytes:
     if message.HasField("raw_data"):
         return message.raw_data
-    for name in _TYPED_FIELDS:
+    for name in TYPED_FIELDS:
         if getattr(message, name):
             _check_field(name, message)
     try:

@@ -14,7 +14,7 @@ import onnx_ir as ir
 from arena._host.files import Piece, Progress, StrPath, replacing, write_pieces
 from arena.onnx import _wire
 from arena.onnx._model import Origin, origin_of
-from arena.onnx._serde import Weight, serialize
+from arena.onnx._serde import Weight, embed, serialize
 
 # Padding stays under 1% of a weight, which is why a smaller one gets less of it.
 _CACHE_LINE, _CACHE_LINE_FROM = 64, 8 * 1024
@@ -69,32 +69,28 @@ def _spare_source(origin: Origin | None, path: Path, data_path: Path) -> None:
 def _inline_pieces(proto: onnx.ModelProto, weights: list[Weight]) -> list[Piece]:
     """Each large weight is serialised as a placeholder, which the scanner then finds again."""
     secret = os.urandom(16)
-    placed: dict[bytes, Weight] = {}
-    for weight in weights:
-        if weight.small:
-            weight.embed()
-        else:
-            key = secret + len(placed).to_bytes(8)
-            weight.message.raw_data = key.ljust(_wire.LARGE)
-            placed[key] = weight
+    embed(weight for weight in weights if weight.small)
+    large = [weight for weight in weights if not weight.small]
+    placed = {secret + index.to_bytes(8): weight for index, weight in enumerate(large)}
+    for placeholder, weight in placed.items():
+        weight.message.raw_data = placeholder
     skeleton = proto.SerializeToString()
 
     def read(start: int, end: int) -> bytes:
         return skeleton[start:end]
 
-    def key_of(field: _wire.Field) -> bytes:
-        return read(field.body, field.body + len(secret) + 8)
+    def holds_placeholder(kind: str, field: _wire.Field) -> bool:
+        return skeleton.find(secret, field.body, field.end) >= 0
 
     def splice_in(field: _wire.Field, offset: int) -> tuple[list[Piece], int]:
-        weight = placed[key_of(field)]
+        weight = placed[read(field.body, field.end)]
         head = _wire.header(_wire.RAW_DATA, weight.nbytes)
         if weight.nbytes >= _CACHE_LINE_FROM:
             head = _padding(-(offset + len(head)) % _CACHE_LINE, weight.message) + head
         return [head, weight.data], len(head) + weight.nbytes
 
-    payloads = [p for p in _wire.find_payloads(read, len(skeleton)) if key_of(p.field) in placed]
-    if len(payloads) != len(placed):
-        raise ValueError("a tensor has data in two fields at once, and cannot be written")
+    payloads = _wire.find_payloads(read, len(skeleton), holds_placeholder)
+    assert len(payloads) == len(placed)
     return _joined(_wire.splice(read, len(skeleton), payloads, splice_in))
 
 
@@ -102,8 +98,8 @@ def _padding(size: int, tensor: onnx.TensorProto) -> bytes:
     """Bytes that change nothing for any parser: the tensor's type, said again and again."""
     if size == 1:
         size += _CACHE_LINE
-    widths = [2] * (size % 2) + [1] * (size // 2 - size % 2)
-    return b"".join(_DATA_TYPE_TAG + _wire.varint(tensor.data_type, width) for width in widths)
+    two, three = (_DATA_TYPE_TAG + _wire.varint(tensor.data_type, width) for width in (1, 2))
+    return three * (size % 2) + two * (size // 2 - size % 2)
 
 
 def _joined(pieces: list[Piece]) -> list[Piece]:
@@ -165,13 +161,13 @@ def _lay_out(
     defaults = [attribute.t for f in proto.functions for attribute in f.attribute_proto]
     inline = set(map(id, defaults))
     pieces: list[Piece] = []
-    offsets = []
+    embedded, offsets = [], []
     placed: dict[object, int] = {}
     size = 0
     for weight in weights:
         read_by_shape_inference = weight.small and len(weight.message.dims) < 2
         if read_by_shape_inference or not weight.nbytes or id(weight.message) in inline:
-            weight.embed()
+            embedded.append(weight)
             continue
         if weight.data not in placed:
             gap = -size % (_PAGE if weight.nbytes >= _PAGE_FROM else _CACHE_LINE)
@@ -179,4 +175,5 @@ def _lay_out(
             placed[weight.data] = size + gap
             size += gap + weight.nbytes
         offsets.append((weight, placed[weight.data]))
+    embed(embedded)
     return pieces, offsets

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import onnx
@@ -17,6 +18,7 @@ _Attribute = onnx.AttributeProto
 
 # Shape inference, onnxruntime's too, reads shapes, axes and scales from the message alone.
 SMALL = 1024
+TYPED_FIELDS = ("float_data", "double_data", "int32_data", "int64_data", "uint64_data")
 
 
 class Weight(NamedTuple):
@@ -30,14 +32,21 @@ class Weight(NamedTuple):
     def small(self) -> bool:
         return self.nbytes < SMALL
 
-    def embed(self) -> None:
-        data = self.data
-        self.message.raw_data = data if isinstance(data, bytes) else data.numpy().tobytes()
-
     def refer_to(self, location: str, offset: int) -> None:
         self.message.data_location = onnx.TensorProto.EXTERNAL
         for key, value in ("location", location), ("offset", offset), ("length", self.nbytes):
             self.message.external_data.add(key=key, value=str(value))
+
+
+def embed(weights: Iterable[Weight]) -> None:
+    """Copy the weights into their messages."""
+
+    @functools.cache  # A graph has the same few numbers thousands of times.
+    def read(data: arena.Blob | bytes) -> bytes:
+        return data if isinstance(data, bytes) else data.numpy().tobytes()
+
+    for weight in weights:
+        weight.message.raw_data = read(weight.data)
 
 
 def deserialize(
@@ -105,19 +114,19 @@ def serialize(model: ir.Model) -> tuple[onnx.ModelProto, list[Weight]]:
         if isinstance(message, onnx.GraphProto):
             _drop_redundant_value_info(owner, message)
         elif isinstance(message, onnx.TensorProto) and message.data_type != message.STRING:
-            data = owner.blob if type(owner) is BlobTensor else bytes(owner.tobytes())
-            for field in _DATA_FIELDS:
-                message.ClearField(field)
-            weights.append(Weight(message, data, owner.nbytes))
+            weights.append(Weight(message, _take_data(owner, message), owner.nbytes))
     if _extras.kept(model.graph, proto) is not None:
         _extras.restore(pairs)
     return proto, weights
 
 
-_DATA_FIELDS = (
-    *("raw_data", "float_data", "double_data", "int32_data", "int64_data", "uint64_data"),
-    *("external_data", "data_location"),
-)
+def _take_data(tensor: ir.TensorProtocol, message: onnx.TensorProto) -> arena.Blob | bytes:
+    message.ClearField("raw_data")
+    if isinstance(tensor, BlobTensor):
+        return tensor.blob
+    for field in (*TYPED_FIELDS, "external_data", "data_location"):
+        message.ClearField(field)
+    return bytes(tensor.tobytes())
 
 
 def _drop_redundant_value_info(graph: ir.Graph, message: onnx.GraphProto) -> None:

@@ -10,7 +10,7 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from arena.onnx._serde import Weight, serialize, walk
+from arena.onnx._serde import Weight, embed, serialize, walk
 
 if TYPE_CHECKING:
     import onnxruntime
@@ -102,7 +102,5 @@ def _borrowable(proto: onnx.ModelProto, weights: list[Weight]) -> list[Weight]:
                     0, onnx.helper.make_node("Identity", [hoist(tensor)], [tensor.name])
                 )
                 del graph.initializer[index]
-    for weight in weights:
-        if weight.small or id(weight.message) in large:
-            weight.embed()
+    embed(weight for weight in weights if weight.small or id(weight.message) in large)
     return found

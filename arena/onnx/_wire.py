@@ -12,7 +12,6 @@ from typing import Generic, NamedTuple, TypeVar
 
 from arena import FormatError
 
-LARGE = 256  # A smaller message is not opened, and a smaller payload is not found.
 MAX_DEPTH = 100  # Of messages, as in protobuf. A subgraph takes three.
 MAX_SIZE = 2**31 - 1  # Of a file that protobuf can parse.
 
@@ -50,6 +49,10 @@ class Field(NamedTuple):
     body: int
     end: int
 
+    @property
+    def delimited(self) -> bool:
+        return self.length != self.body
+
 
 class Payload(NamedTuple):
     """The one data field of a tensor, and the messages around it, outermost first."""
@@ -58,10 +61,17 @@ class Payload(NamedTuple):
     enclosing: tuple[Field, ...]
 
 
+Wanted = Callable[[str, Field], bool]
+
+
 def varint(value: int, width: int = 1) -> bytes:
     """`value` in at least `width` bytes. Parsers accept a longer form than is needed."""
-    width = max(width, -(-value.bit_length() // 7))
-    return bytes((value >> 7 * i) & 0x7F | (0x80 if i < width - 1 else 0) for i in range(width))
+    encoded = bytearray()
+    while value > 0x7F or len(encoded) < width - 1:
+        encoded.append(value & 0x7F | 0x80)
+        value >>= 7
+    encoded.append(value)
+    return bytes(encoded)
 
 
 def header(number: int, length: int) -> bytes:
@@ -69,14 +79,23 @@ def header(number: int, length: int) -> bytes:
     return varint(number << 3 | _BYTES) + varint(length)
 
 
-def find_payloads(read: Read, size: int) -> list[Payload]:
-    """The large tensor payloads of a model, in order. Reads little besides fields' headers."""
-    return list(_Scanner(read).payloads("model", 0, size, ()))
+def is_large(kind: str, field: Field) -> bool:
+    """Exporters write kilobytes of names and stack traces into nodes that hold no weight."""
+    return field.end - field.body >= (8192 if kind == "node" else 256)
+
+
+def find_payloads(read: Read, size: int, wanted: Wanted = is_large) -> list[Payload]:
+    """The tensor payloads of a model, in order. Reads little besides the headers of fields.
+
+    `wanted(kind, field)` says which messages to open, and with the kind "data", which to give.
+    """
+    return list(_Scanner(read, wanted).payloads("model", 0, size, ()))
 
 
 class _Scanner:
-    def __init__(self, read: Read) -> None:
+    def __init__(self, read: Read, wanted: Wanted) -> None:
         self._read = read
+        self._wanted = wanted
         self._window = b""
         self._base = 0
 
@@ -91,9 +110,8 @@ class _Scanner:
             return
         routes = _ROUTES[message]
         for field in self._fields(start, end):
-            if field.end - field.body >= LARGE and field.number in routes:
-                inner = (*enclosing, field)
-                yield from self.payloads(routes[field.number], field.body, field.end, inner)
+            if (kind := routes.get(field.number)) and field.delimited and self._wanted(kind, field):
+                yield from self.payloads(kind, field.body, field.end, (*enclosing, field))
             elif message == "attribute" and field.number in _ATTRIBUTE_LISTS:
                 return  # One field for each element, and no tensor among them.
 
@@ -102,10 +120,10 @@ class _Scanner:
         found = None
         for field in self._fields(start, end):
             if field.number in _DATA_FIELDS:
-                if found or field.number == _STRING_DATA or field.end - field.body < LARGE:
+                if found or field.number == _STRING_DATA or not field.delimited:
                     return None
                 found = field
-        return found
+        return found if found and self._wanted("data", found) else None
 
     def _fields(self, position: int, end: int) -> Iterator[Field]:
         groups = 0  # ONNX has none, so what is inside one is unknown, whatever its number.
@@ -139,6 +157,8 @@ class _Scanner:
     def _varint(self, position: int) -> tuple[int, int]:
         """The number at `position`, and the position after it."""
         at = position - self._base
+        if at < len(self._window) and (value := self._window[at]) < 0x80:
+            return value, position + 1
         value = shift = 0
         for byte in self._window[at : at + 10]:
             value |= (byte & 0x7F) << shift

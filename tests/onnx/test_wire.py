@@ -16,7 +16,7 @@ ROUNDS = int(os.environ.get("ARENA_FUZZ_ROUNDS", "3000"))
 
 
 def shrink(message):
-    """Make weights just large enough to be found, so that most mutations hit structure."""
+    """Make weights small, so that most mutations hit structure."""
     if isinstance(message, TensorProto):
         message.CopyFrom(tensor(message.name, weights(0, (65,))))
     for field, value in message.ListFields():
@@ -100,7 +100,7 @@ def test_the_scanner_agrees_with_protobuf():
             return [head, body], len(head) + len(body)
 
         try:
-            payloads = _wire.find_payloads(read, len(data))
+            payloads = _wire.find_payloads(read, len(data), lambda kind, field: True)
             found = parsed(b"".join(_wire.splice(read, len(data), payloads, rewritten)))
         except arena.FormatError:
             payloads, found = [], None
