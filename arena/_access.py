@@ -54,14 +54,14 @@ def contiguous_strides(shape: Shape, item: int = 1) -> Shape:
 
 def broadcast_strides(shape: Shape, to: Shape) -> Shape:
     strides = contiguous_strides(shape)
-    kept = (0 if length == 1 else stride for length, stride in zip(shape, strides))
+    kept = (0 if length == 1 else stride for length, stride in zip(shape, strides, strict=True))
     return (0,) * (len(to) - len(shape)) + tuple(kept)
 
 
 def simplified(shape: Shape, offset: int, strides: Shape) -> Layout:
     """The same layout with the fewest axes, at least one."""
     lengths, steps = [1], [1]
-    for length, stride in zip(shape, strides):
+    for length, stride in zip(shape, strides, strict=True):
         if length == 1:
             continue
         if lengths[-1] == 1 or steps[-1] == length * stride:
@@ -94,7 +94,7 @@ def through(layout: Layout, access: Access, loops: Shape) -> Access | None:
 
     first = _unravel(access.offset, shape)
     lowest, highest, steps = list(first), list(first), []
-    for loop, (count, step) in enumerate(zip(loops, access.strides)):
+    for loop, (count, step) in enumerate(zip(loops, access.strides, strict=True)):
         moves = list(map(operator.sub, _unravel(access.offset + step, shape), first))
         turns = count
         for axis, move in enumerate(moves):
@@ -138,7 +138,7 @@ def tiles(start: Shape, extent: Shape, tile: Shape) -> Iterator[tuple[Shape, Sha
     if extent == tile:
         yield start, extent
         return
-    counts = tuple(-(-length // step) for length, step in zip(extent, tile))
+    counts = tuple(-(-length // step) for length, step in zip(extent, tile, strict=True))
     for number in range(math.prod(counts)):
         corner = tuple(map(operator.mul, _unravel(number, counts), tile))
         rest = map(operator.sub, extent, corner)

@@ -28,7 +28,7 @@ def as_dtype(like: DTypeLike) -> DType:
 
 def as_shape(like: ShapeLike, dtype: DType) -> Shape:
     lengths = like if np.iterable(like) else (like,)
-    shape = tuple(map(operator.index, lengths))  # type: ignore[arg-type]
+    shape = tuple(map(operator.index, lengths))
     if len(shape) > _MAX_RANK:
         raise ArgumentError(f"a blob has at most {_MAX_RANK} axes, not {len(shape)}")
     if any(length < 0 for length in shape):

@@ -14,7 +14,7 @@ from arena import _reading, _recipes
 from arena._arguments import ShapeLike, as_size
 from arena._heap import Array, Bytes
 from arena._operators import LAYOUT_FUNCTIONS, REDUCTIONS, Operators, call_on_views
-from arena._sources import DType, Freed, Handle, Shape, Source, Stored, operands_of, source_of
+from arena._sources import DType, Freed, Handle, Shape, Stored, operands_of, source_of
 
 if TYPE_CHECKING:
     from arena._context import Context
@@ -36,16 +36,12 @@ class Blob(Handle, Operators):
     with `np.equal`. Once a blob is freed, reading it raises `StaleBlobError`.
     """
 
-    __slots__ = ("_context",)
+    __slots__ = ()
 
-    def __init__(
-        self, context: Context, id: int, shape: Shape, dtype: DType, source: Source, /
-    ) -> None:
-        self._context = context
-        self._id = id
-        self._shape = shape
-        self._dtype = dtype
-        self._source = source
+    _context: Context
+
+    def __init__(self) -> None:
+        raise TypeError("blobs are made by a context: use put, build, map_file or adopt")
 
     @property
     def context(self) -> Context:

@@ -2,7 +2,6 @@
 
 import dataclasses
 import errno
-import functools
 import math
 import operator
 import os
@@ -77,7 +76,7 @@ class Context:
             None if budget is None else as_size(budget),
             None if spill_dir is None else _writable_directory(spill_dir),
         )
-        self._registry = Registry(self._heap, functools.partial(Blob, self), eager)
+        self._registry = Registry(self._heap, Blob, self, eager)
         self._store = Store(self._heap, self._registry)
         self._files = MappedFiles(self._heap)
 

@@ -1,8 +1,11 @@
 """Runs a compiled recipe tile by tile, in a few registers that fit the CPU's cache."""
 
+import copy
 import functools
 import math
 import operator
+import os
+import threading
 from collections.abc import Callable
 from typing import Self
 
@@ -10,14 +13,15 @@ import numpy as np
 
 from arena import _heap
 from arena._access import Access, contiguous_strides, tile_shape, tiles
-from arena._heap import Array, Heap
+from arena._heap import Array, Heap, Lease
 from arena._program import Compute, Load, Pick, Positions, Program, Read, Step
 from arena._recipes import convert
 from arena._sources import Shape
 
-_REGISTER_BYTES = 256 << 10
+_REGISTER_BYTES = 512 << 10
 _ALL_REGISTERS_BYTES = 2 << 20
 _WINDOW_BYTES = 256 << 10
+_ITEMS_FOR_TWO_THREADS = 2 << 20
 
 # Computes one step for the tile that starts at the given turn of the loops.
 Task = Callable[[Shape], object]
@@ -26,6 +30,41 @@ Task = Callable[[Shape], object]
 def share_of_budget(heap: Heap, wanted: int, parts: int) -> int:
     """Working memory shrinks with a small budget, so that streaming still fits."""
     return wanted if heap.budget is None else min(wanted, heap.budget // parts)
+
+
+def evaluate(heap: Heap, program: Program, draft: Lease) -> None:
+    """Write a program's whole result into a draft, with a second thread if that pays."""
+    loops, result = program.loops, program.steps[-1]
+    failures: list[Exception] = []
+
+    def fill_rows(target: Lease, first: int, count: int) -> None:
+        offset = first * math.prod(loops[1:]) * result.dtype.itemsize
+        with Evaluator(heap, program) as evaluator:
+            start = (first,) + (0,) * len(loops[1:])
+            evaluator.fill(target.address + offset, start, (count, *loops[1:]))
+
+    def help_out(target: Lease, first: int, count: int) -> None:
+        try:
+            with target:
+                fill_rows(target, first, count)
+        except Exception as failure:
+            failures.append(failure)
+
+    # The C core shares a plain copy out by itself.
+    is_light = math.prod(loops) < _ITEMS_FOR_TWO_THREADS or isinstance(result.action, Load)
+    if is_light or len(os.sched_getaffinity(0)) == 1:
+        fill_rows(draft, 0, loops[0])
+        return
+    half = loops[0] // 2
+    # The helper has a lease of its own, since an interrupt can cut the wait for it short.
+    helper = threading.Thread(target=help_out, args=(copy.copy(draft), half, loops[0] - half))
+    helper.start()
+    try:
+        fill_rows(draft, 0, half)
+    finally:
+        helper.join()
+    if failures:
+        raise failures.pop()
 
 
 class Evaluator:
@@ -66,7 +105,9 @@ class Evaluator:
         steps = contiguous_strides(extent, item)
         if isinstance(self._result.action, Load):
             read, access = self._result.action
-            box = _heap.select(item, zip(extent, access.strides, steps), window=self._window)
+            box = _heap.select(
+                item, zip(extent, access.strides, steps, strict=True), window=self._window
+            )
             read(access.at(start), to, box)
             return
 
@@ -83,7 +124,7 @@ class Evaluator:
                 for task in tasks:
                     task(corner)
                 if size not in outputs:
-                    outputs[size] = _heap.select(item, zip(size, result_steps, steps))
+                    outputs[size] = _heap.select(item, zip(size, result_steps, steps, strict=True))
                 _heap.read_memory(result, target.at(corner), outputs[size])
 
     def _address(self, step: Step) -> int:
@@ -98,19 +139,25 @@ class Evaluator:
             # A value that is constant along a loop is computed once, and broadcast.
             if isinstance(step.action, Load | Positions):
                 strides = step.action.access.strides
-                shape = tuple(length if stride else 1 for length, stride in zip(size, strides))
+                shape = tuple(
+                    length if stride else 1 for length, stride in zip(size, strides, strict=True)
+                )
             else:
-                shape = tuple(map(max, zip(*(values[each].shape for each in step.inputs))))
+                shape = tuple(
+                    map(max, zip(*(values[each].shape for each in step.inputs), strict=True))
+                )
             values[step] = np.ndarray(shape, step.dtype, memory, self._address(step) - self._base)
             tasks.append(self._task(step, values))
         result = values[self._result]
-        return tasks, tuple(s if n > 1 else 0 for n, s in zip(result.shape, result.strides))
+        return tasks, tuple(
+            s if n > 1 else 0 for n, s in zip(result.shape, result.strides, strict=True)
+        )
 
     def _task(self, step: Step, values: dict[Step, Array]) -> Task:
         out, to = values[step], self._address(step)
         match step.action:
             case Load(read, access):
-                loops = zip(out.shape, access.strides, out.strides)
+                loops = zip(out.shape, access.strides, out.strides, strict=True)
                 tile = _heap.select(out.itemsize, loops, window=self._window)
                 return lambda corner: read(access.at(corner), to, tile)
             case Positions(access):

@@ -32,6 +32,7 @@ _CONVERSIONS = {
     ("float32", "bfloat16"): lib.ARENA_FLOAT_TO_BFLOAT,
     ("bfloat16", "float32"): lib.ARENA_BFLOAT_TO_FLOAT,
 }
+_put = lib.arena_put
 _pointer = functools.partial(ffi.cast, ffi.typeof("char *"))
 
 
@@ -42,7 +43,7 @@ class Lease:
 
     def __init__(self) -> None:
         # Armed before C fills it in, and released by C: no interrupt can leak a pin.
-        self.view = ffi.gc(ffi.new("arena_view *"), lib.arena_release)
+        self.view: Any = ffi.gc(ffi.new("arena_view *"), lib.arena_release)
 
     @property
     def address(self) -> int:
@@ -55,8 +56,8 @@ class Lease:
         self.release()
 
     def release(self) -> None:
-        """End the lease now. A traceback that still names it then holds no memory."""
-        lib.arena_release(self.view)
+        """Let go now, even if a traceback still names the lease. A copy of it keeps the bytes."""
+        self.view = None
 
 
 class _Memory:
@@ -142,7 +143,7 @@ class Heap:
         return loan
 
     def put(self, layout: int, data: bytes) -> int:
-        id: int = lib.arena_put(self._heap, self._thread.checkpoints, layout, data, len(data))
+        id: int = _put(self._heap, self._thread.checkpoints, layout, data, len(data))
         if id < 0:
             raise self._error(id, len(data))
         return id

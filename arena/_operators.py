@@ -9,7 +9,7 @@ T = TypeVar("T")
 
 
 def _forward(ufunc: np.ufunc) -> Callable[[T, object], T]:
-    return lambda self, other: ufunc(self, other)  # type: ignore[no-any-return]
+    return lambda self, other: ufunc(self, other)
 
 
 def _both_ways(ufunc: np.ufunc) -> tuple[Callable[[T, object], T], Callable[[T, object], T]]:
@@ -17,7 +17,7 @@ def _both_ways(ufunc: np.ufunc) -> tuple[Callable[[T, object], T], Callable[[T, 
 
 
 def _unary(ufunc: np.ufunc) -> Callable[[T], T]:
-    return lambda self: ufunc(self)  # type: ignore[no-any-return]
+    return lambda self: ufunc(self)
 
 
 class Operators:

@@ -85,7 +85,7 @@ def compile_recipe(heap: Heap, blob: Handle, compute_whole: Callable[[Handle], A
 
 def _remap(layout: Layout, positions: Array, *, out: Array) -> None:
     out[...] = layout.offset
-    for length, stride in zip(reversed(layout.shape), reversed(layout.strides)):
+    for length, stride in zip(reversed(layout.shape), reversed(layout.strides), strict=True):
         positions, digits = np.divmod(positions, length)
         out += digits * stride
 

@@ -10,9 +10,9 @@ import numpy as np
 
 from arena import _heap
 from arena._access import Access, SplitLoop, runs, simplified, through, tile_shape, tiles
-from arena._evaluator import Evaluator, share_of_budget
+from arena._evaluator import Evaluator, evaluate, share_of_budget
 from arena._heap import LARGE, Array, Bytes, Heap, Lease
-from arena._program import compile_recipe
+from arena._program import Program, compile_recipe
 from arena._registry import Registry
 from arena._sources import Adopted, Handle, Mapped, Shape, Stored, Strided, source_of
 
@@ -82,20 +82,19 @@ def _fits(heap: Heap, whole: int, part: int) -> bool:
     return part == whole or whole == share_of_budget(heap, whole, 4)
 
 
-def _evaluator(heap: Heap, blob: Handle) -> Evaluator:
-    return Evaluator(heap, compile_recipe(heap, blob, functools.partial(view, heap)))
+def _program(heap: Heap, blob: Handle) -> Program:
+    return compile_recipe(heap, blob, functools.partial(view, heap))
 
 
-def copy_into(heap: Heap, blob: Handle, to: int) -> None:
+def copy_into(heap: Heap, blob: Handle, draft: Lease) -> None:
     if size_of(blob):
-        with _evaluator(heap, blob) as evaluator:
-            evaluator.fill(to, (0,) * len(evaluator.loops), evaluator.loops)
+        evaluate(heap, _program(heap, blob), draft)
 
 
 def _computed(heap: Heap, blob: Handle) -> Lease:
     draft = heap.draft(size_of(blob))
     try:
-        copy_into(heap, blob, draft.address)
+        copy_into(heap, blob, draft)
     except BaseException:
         draft.release()
         raise
@@ -125,7 +124,7 @@ def chunks(heap: Heap, blob: Handle) -> Iterator[Bytes]:
             source_of(blob)
             yield memory[start : start + _CHUNK_BYTES]
         return
-    with _evaluator(heap, blob) as evaluator:
+    with Evaluator(heap, _program(heap, blob)) as evaluator:
         loops = evaluator.loops
         band = tile_shape(loops, _chunk_items(heap, blob))
         for corner, extent in tiles((0,) * len(loops), loops, band):
@@ -161,7 +160,7 @@ def write_to(heap: Heap, blob: Handle, descriptor: int, position: int) -> None:
         return
     # A file can be written in any order. So a transpose goes in blocks, and reads its operand
     # once, where the thin bands of C order would pass over it again and again.
-    with _evaluator(heap, blob) as evaluator:
+    with Evaluator(heap, _program(heap, blob)) as evaluator:
         loops = evaluator.loops
         block = tile_shape(loops, _chunk_items(heap, blob), evaluator.favoured)
         with heap.draft(math.prod(block) * item) as draft:
@@ -169,9 +168,8 @@ def write_to(heap: Heap, blob: Handle, descriptor: int, position: int) -> None:
             for corner, extent in tiles((0,) * len(loops), loops, block):
                 evaluator.fill(draft.address, corner, extent)
                 length, starts = runs(loops, corner, extent)
-                for row, start in zip(
-                    memory[: math.prod(extent) * item].reshape(-1, length * item), starts
-                ):
+                rows = memory[: math.prod(extent) * item].reshape(-1, length * item)
+                for row, start in zip(rows, starts, strict=True):
                     _write_all(descriptor, row, position + start * item)
 
 

@@ -89,7 +89,7 @@ def index(blob: Handle, key: object) -> Recipe:
     items[at : at + 1] = [slice(None)] * (len(blob._shape) - named)
 
     offset, strides = 0, []
-    axes = zip(blob._shape, contiguous_strides(blob._shape))
+    axes = zip(blob._shape, contiguous_strides(blob._shape), strict=True)
     for item in items:
         length, stride = (1, 0) if item is None else next(axes)
         chosen = range(length)[slice(None) if item is None else item]
@@ -157,4 +157,7 @@ def elementwise(function: Kernel, arguments: Sequence[object], **options: Any) -
         kernels = [kernel if writes_out else functools.partial(_copy_result, kernel, None)]  # type: ignore[list-item]
         results = (results,)
     dtypes = [as_dtype(result.dtype) for result in results]
-    return [Operation(as_shape(shape, dtype), dtype, each) for dtype, each in zip(dtypes, kernels)]
+    return [
+        Operation(as_shape(shape, dtype), dtype, each)
+        for dtype, each in zip(dtypes, kernels, strict=True)
+    ]

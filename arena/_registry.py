@@ -20,15 +20,16 @@ H = TypeVar("H", bound=Handle)
 R = TypeVar("R")
 P = ParamSpec("P")
 
+_new = object.__new__
+
 
 class Registry(Generic[H]):
-    def __init__(
-        self, heap: Heap, new_handle: Callable[[int, Shape, DType, Source], H], eager: bool
-    ) -> None:
+    def __init__(self, heap: Heap, kind: type[H], context: object, eager: bool) -> None:
         self.lock = threading.RLock()
         self.waiting = deque[object]()
         self._heap = heap
-        self._new_handle = new_handle
+        self._kind = kind
+        self._context = context
         self._eager = eager
         self._handles: MutableMapping[int, H] = weakref.WeakValueDictionary() if eager else {}
         self._largest_count = 0
@@ -60,7 +61,13 @@ class Registry(Generic[H]):
         """The handle of a blob that the heap has just given out. Call it under the lock."""
         blob = self._handles.get(id)
         if blob is None:
-            blob = self._handles[id] = self._new_handle(id, shape, dtype, source)
+            blob = _new(self._kind)
+            blob._context = self._context
+            blob._id = id
+            blob._shape = shape
+            blob._dtype = dtype
+            blob._source = source
+            self._handles[id] = blob
             if self._eager:
                 weakref.finalize(blob, self._handle_went, id).atexit = False
         return blob
@@ -85,7 +92,7 @@ class Registry(Generic[H]):
         )
 
     def call_when_gone(self, obj: object, callback: Callable[[], object]) -> None:
-        """Like `weakref.finalize`, but outside the lock, where Python's collector may strike too."""
+        """A finalizer that never runs under the lock, even if Python's collector strikes there."""
         registry = weakref.ref(self)  # a strong one would keep `obj` alive for ever
 
         def call_or_put_off() -> None:

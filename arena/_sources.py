@@ -18,11 +18,9 @@ DType = np.dtype[Any]
 
 @dataclass(eq=False, slots=True, weakref_slot=True)
 class Stored:
-    """In the C heap. Blobs of one dtype and shape share this object, and so its number."""
+    """In the C heap. Blobs with the same layout number and bytes are the same blob."""
 
     layout: int
-    shape: Shape
-    dtype: DType
 
 
 @dataclass(eq=False, slots=True)
@@ -68,8 +66,9 @@ Source = Stored | Mapped | Adopted | Strided | Elementwise
 class Handle:
     """A blob as the layers under `Blob` see it. Freeing it replaces its source."""
 
-    __slots__ = ("__weakref__", "_dtype", "_id", "_shape", "_source")
+    __slots__ = ("__weakref__", "_context", "_dtype", "_id", "_shape", "_source")
 
+    _context: Any
     _id: int
     _shape: Shape
     _dtype: DType

@@ -26,29 +26,28 @@ class Store(Generic[H]):
         self.heap = heap
         self.registry = registry
         # A layout lasts as long as a blob has it, so changing shapes leave nothing behind.
-        self._layouts = weakref.WeakValueDictionary[tuple[DType, Shape], Stored]()
+        self._layouts = weakref.WeakValueDictionary[tuple[object, ...], Stored]()
         self._layout = functools.lru_cache(64)(self._intern_layout)
 
     def put(self, array: Array) -> H:
-        stored = self._layout(array.dtype, array.shape)
+        stored, shape, dtype = self._layout(array.dtype, array.shape)
         if array.nbytes >= LARGE:
-            return self._put_large(array, stored)
+            return self._put_large(array)
         # `registry.locked`, written out: small puts come by the hundred thousand.
         data, registry = array.tobytes(), self.registry
         try:
             with registry.lock:
-                id = self.heap.put(stored.layout, data)
-                return registry.handle(id, stored.shape, stored.dtype, stored)
+                return registry.handle(self.heap.put(stored.layout, data), shape, dtype, stored)
         finally:
             if registry.waiting:
                 registry.catch_up()
 
-    def write(self, shape: Shape, dtype: DType, writer: Callable[[int], None]) -> H:
-        """Store the bytes that `writer` puts at the address it is given."""
+    def write(self, shape: Shape, dtype: DType, writer: Callable[[Lease], None]) -> H:
+        """Store the bytes that `writer` puts into the draft that it is given."""
         size = math.prod(shape) * dtype.itemsize
         with self.heap.draft(size) as draft:
-            writer(draft.address)
-            return self._publish(draft, size, self._layout(dtype, shape))
+            writer(draft)
+            return self._publish(draft, shape, dtype)
 
     def build(self, shape: Shape, dtype: DType, fill: Callable[[Array], object]) -> H:
         size = math.prod(shape) * dtype.itemsize
@@ -61,7 +60,7 @@ class Store(Generic[H]):
         if (escaped := watch()) is not None:
             return self.put(np.ndarray(shape, dtype, escaped))
         with draft:
-            return self._publish(draft, size, self._layout(dtype, shape))
+            return self._publish(draft, shape, dtype)
 
     def declare(self, shape: Shape, dtype: DType, source: Source) -> H:
         """A blob with no bytes in the heap."""
@@ -82,37 +81,46 @@ class Store(Generic[H]):
         id = self.heap.declare([operand._id for operand in operands])
         return self.registry.handle(id, shape, dtype, source)
 
-    def _intern_layout(self, dtype: DType, shape: Shape) -> Stored:
-        stored = Stored(next(_layout_numbers), shape, as_dtype(dtype))
-        return self.registry.locked(self._layouts.setdefault, (dtype, shape), stored)
+    def _intern_layout(self, dtype: DType, shape: Shape) -> tuple[Stored, Shape, DType]:
+        # The heap compares sizes too, so one length need not be told apart. Leaving out the
+        # longest lets most blobs share a few layouts.
+        pattern = list(shape)
+        if shape and 0 not in shape:
+            pattern[shape.index(max(shape))] = -1
+        key, fresh = (as_dtype(dtype), *pattern), Stored(next(_layout_numbers))
+        return self.registry.locked(self._layouts.setdefault, key, fresh), shape, dtype
 
-    def _put_large(self, array: Array, stored: Stored) -> H:
-        address, size = _heap.address_of(array), array.nbytes
+    def _put_large(self, array: Array) -> H:
+        shape, dtype, address = array.shape, array.dtype, _heap.address_of(array)
         if not array.flags.c_contiguous:
-            steps = contiguous_strides(array.shape, array.itemsize)
-            everything = _heap.select(array.itemsize, zip(array.shape, array.strides, steps))
+            steps = contiguous_strides(shape, dtype.itemsize)
+            everything = _heap.select(dtype.itemsize, zip(shape, array.strides, steps, strict=True))
             return self.write(
-                array.shape, array.dtype, lambda to: _heap.read_memory(address, to, everything)
+                shape, dtype, lambda to: _heap.read_memory(address, to.address, everything)
             )
-        if self._is_tight(size) and (twin := self._find(address, size, stored)) is not None:
+        if self._is_tight(array.nbytes) and (twin := self._find(array)) is not None:
             return twin
-        with self.heap.draft(size) as draft:
-            digest = _heap.hash_bytes(address, size, copy_to=draft.address)
-            return self._publish(draft, size, stored, digest)
+        with self.heap.draft(array.nbytes) as draft:
+            digest = _heap.hash_bytes(address, array.nbytes, copy_to=draft.address)
+            return self._publish(draft, shape, dtype, digest)
 
     def _is_tight(self, size: int) -> bool:
         """Whether a copy that may turn out to be a duplicate would push other blobs out."""
         budget = self.heap.budget
         return budget is not None and self.heap.stats().resident_bytes + size + LARGE > budget
 
-    def _find(self, address: int, size: int, stored: Stored) -> H | None:
+    def _find(self, array: Array) -> H | None:
+        stored, *_ = self._layout(array.dtype, array.shape)
+        address, size = _heap.address_of(array), array.nbytes
         twin = self.heap.find(stored.layout, _heap.hash_bytes(address, size), address, size)
         try:
             return self.registry.locked(self.registry.hold, twin) if twin else None
         except StaleBlobError:
             return None
 
-    def _publish(self, draft: Lease, size: int, stored: Stored, digest: int | None = None) -> H:
+    def _publish(self, draft: Lease, shape: Shape, dtype: DType, digest: int | None = None) -> H:
+        stored, *_ = self._layout(dtype, shape)
+        size = math.prod(shape) * dtype.itemsize
         # Hashing and comparing take long, so they come before the lock.
         if digest is None:
             digest = _heap.hash_bytes(draft.address, size)
@@ -120,6 +128,6 @@ class Store(Generic[H]):
 
         def publish() -> H:
             id = self.heap.publish(draft, stored.layout, digest, twin)
-            return self.registry.handle(id, stored.shape, stored.dtype, stored)
+            return self.registry.handle(id, shape, dtype, stored)
 
         return self.registry.locked(publish)

@@ -97,8 +97,12 @@ uint64_t arena_begin_marking(arena_heap *heap) {
 
 static void set_marks(arena_heap *heap, const arena_id *ids, size_t count, bool marked) {
     Blob *blob;
-    for (size_t i = 0; i < count; i++)
-        if (!table_find_live(heap, ids[i], &blob)) blob->marked = marked;
+    for (size_t i = 0; i < count; i++) {
+        if (table_find_live(heap, ids[i], &blob)) continue;
+        blob->marked = marked;
+        /* A root that lived only as an operand must not go with a later rollback of its user. */
+        blob->committed |= !blob->holds;
+    }
 }
 
 int arena_sweep(arena_heap *heap, arena_thread *thread, uint64_t began, const arena_id *marked,

@@ -11,6 +11,7 @@ enum {
     /* A block of a transpose: this many source rows, of this many bytes each. */
     BLOCK_ROWS = 128,
     BLOCK_BYTES = 512,
+    PREFETCH_ROWS = 4,
     CACHE_LINE = 64,
     /* Below this, starting a second thread costs more than it gains. */
     SHARED_COPY = 8 << 20,
@@ -58,8 +59,11 @@ static void transpose_block(char *to, const char *from, arena_axis rows, arena_a
      * distance is a power of two. Gathered here, each is read once and in one run. */
     _Alignas(CACHE_LINE) char staged[BLOCK_ROWS][BLOCK_BYTES + CACHE_LINE];
     if (rows.from == item && llabs(columns.from) > (int64_t)sizeof *staged) {
-        for (int64_t i = 0; i < columns.count; i++)
+        for (int64_t i = 0; i < columns.count; i++) {
+            for (int64_t at = 0; at < rows.count * item; at += CACHE_LINE)
+                __builtin_prefetch(from + (i + PREFETCH_ROWS) * columns.from + at);
             memcpy(staged[i], from + i * columns.from, (size_t)(rows.count * item));
+        }
         from = staged[0];
         columns.from = sizeof *staged;
     }

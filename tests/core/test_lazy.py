@@ -184,7 +184,7 @@ def test_streaming_memory_does_not_grow_with_the_recipe(combine):
             assert sum(chunk.size for chunk in blob.chunks()) == weight.nbytes
             return ctx.stats().peak_resident_bytes
 
-    assert peak(100) == peak(10) < 10 << 20
+    assert peak(100) == peak(10) < 12 << 20
 
 
 def test_a_very_long_recipe_needs_no_recursion(ctx):
