@@ -44,7 +44,7 @@ def save(
     if external_data is None:
         external_data = inline_size > _wire.MAX_SIZE or bool(origin and origin.data_files)
     if external_data:
-        data_path = path.with_name(f"{path.name}.data")
+        data_path = Path(f"{path}.data")
         _spare_source(origin, path, data_path)
         _save_external(proto, weights, path, data_path, progress)
         return path, data_path
