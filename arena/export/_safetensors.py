@@ -15,6 +15,7 @@ import numpy as np
 
 from arena import Blob, Context, FormatError
 from arena._host.files import Progress, StrPath, replacing, write_pieces
+from arena._host.impostors import impostor
 from arena.export._tensors import checked_tensors
 
 _CODES = {
@@ -107,8 +108,9 @@ class _Entry(NamedTuple):
 def _read_header(file: BinaryIO, file_size: int) -> dict[str, Any]:
     start = file.read(8)
     size = int.from_bytes(start, "little")
-    if start == b"version ":
-        raise FormatError("this is a Git LFS pointer, not the file: fetch it with `git lfs pull`")
+    # Only once the size has proved wrong, since a right one may begin like anything.
+    if 8 + size > file_size and (mistake := impostor(start + file.read(256))):
+        raise FormatError(f"the file {mistake}")
     if size > _MAX_HEADER:
         raise FormatError(
             f"the header claims {size:,} bytes, and safetensors allows {_MAX_HEADER:,}. "
