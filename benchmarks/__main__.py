@@ -1,6 +1,7 @@
 """Run the benchmarks, each in a process of its own, and print their figures."""
 
 import argparse
+import compileall
 import os
 import subprocess
 import sys
@@ -38,6 +39,8 @@ def main() -> int:
     if args.write:
         os.environ[harness.WRITE_VARIABLE] = "1"
 
+    # The peers are installed, and so have their bytecode cached.
+    compileall.compile_dir(harness.ROOT / "arena", quiet=1)
     failed = []
     for name, function in chosen.items():
         try:

@@ -18,9 +18,9 @@ LIBRARY = (
 
 
 def best_runs(scratch, *commands):
-    """The fastest of 3 runs of each command, which writes into `scratch`, emptied each time."""
+    """The fastest of 5 runs of each command, which writes into `scratch`, emptied each time."""
     runs = [[] for _ in commands]
-    for _ in range(3):
+    for _ in range(5):
         for argv, results in zip(commands, runs, strict=True):
             scratch.mkdir()
             results.append(command(*argv))
@@ -78,8 +78,8 @@ def build_in(folder, compiler, main, *sources):
 
 @benchmark
 def build():
-    """Compiling and linking a program with its weights. A C initialiser of BERT's size does not
-    compile in reasonable time, so the two are compared on 4 MiB.
+    """Compiling and linking a program with its weights. The comparison with a C initialiser is
+    on 4 MiB, a size that still compiles.
     """
     import numpy as np
 
