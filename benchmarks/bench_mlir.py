@@ -87,7 +87,7 @@ class ArenaWithoutGc(Arena):
 class Dense:
     def __init__(self):
         self.mlir = new_mlir_context()
-        for dialect in "arith", "func", "tensor":  # None can be loaded in a transient scope.
+        for dialect in "arith", "func", "tensor":
             self.mlir.get_dialect_descriptor(dialect)
 
     def fold(self, program, array):
@@ -135,7 +135,7 @@ def growth(sizes):
 
 
 @benchmark
-def mlir_many_compilations():
+def many_compilations():
     """100 compilations in one MLIR context, each of which folds a reshape of a new 32 MiB constant.
     It is the fold that MLIR does fastest; any other leaves as much behind."""
     kinds = {"arena": Arena, "arena without gc": ArenaWithoutGc, "MLIR dense constants": Dense}
@@ -150,7 +150,7 @@ def mlir_many_compilations():
 
 
 @benchmark
-def mlir_one_compilation():
+def one_compilation():
     """A 32 MiB constant is put into a module, folded, read and freed. The peers are MLIR's
     `canonicalize` in a transient scope, and followed by a bytecode round trip to a new context.
     All give the same values. The chain is timed once, the reshape as the best of six."""
@@ -170,7 +170,7 @@ def mlir_one_compilation():
 
 
 @benchmark
-def mlir_with_iree():
+def with_iree():
     """`examples/iree_jit.py` for 10 compilations, each with a 16 MiB weight: folded, compiled,
     run by IREE and compared with NumPy."""
     example = runpy.run_path(str(ROOT / "examples" / "iree_jit.py"))
@@ -183,7 +183,7 @@ def mappings():
 
 
 @benchmark
-def mlir_dead_resources():
+def dead_resources():
     """100,000 resources of 4 KiB made in one MLIR context, and collected after each 1,000."""
     ctx, mlir = arena.Context(), new_mlir_context()
     array = np.zeros(1024, np.int32)
@@ -202,7 +202,7 @@ def mlir_dead_resources():
 
 
 @benchmark
-def mlir_tracing():
+def tracing():
     """`ctx.gc([module])` for a long function over a 32 MiB weight in a mapped file."""
     with arena.Context() as ctx, tempfile.NamedTemporaryFile() as file:
         np.ones(8 * MiB, np.float32).tofile(file.name)

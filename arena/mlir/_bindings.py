@@ -30,7 +30,8 @@ _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c
 def bindings(obj: object, *kinds: str) -> Bindings:
     """The `ir` module of the build that made `obj`, which must be of one of the classes `kinds`."""
     for base in type(obj).__mro__:
-        if base.__module__.endswith("_mlir.ir") and (not kinds or base.__name__ in kinds):
+        name = base.__name__.removeprefix("_Base")  # Older builds have a _BaseContext.
+        if base.__module__.endswith("_mlir.ir") and (not kinds or name in kinds):
             return sys.modules[base.__module__]
     raise TypeError(f"expected an MLIR {' or '.join(kinds)}, not {type(obj).__name__}")
 

@@ -1,7 +1,7 @@
-"""The bytes of an attribute that the bindings give no buffer for.
+"""The bytes of an attribute that the bindings give no sound buffer for.
 
-That is every resource, and dense bfloat16, float8 and complex elements. Their only way out is
-MLIR's bytecode, so the attribute is written on an empty module and found again in the result.
+That is every resource, and splats and dense bfloat16, float8 and complex elements. Their way out
+is MLIR's bytecode: the attribute is written on an empty module and found again in the result.
 """
 
 import io

@@ -132,12 +132,13 @@ class Constant:
         if self.is_resource:
             return self._read_resource(ctx)
         shape = () if self.is_splat else self.layout.shape
-        try:
+        dtype = self.layout.dtype
+        # Some builds crash when they are asked for a buffer of any other type, or of an i1 splat.
+        if dtype.isbuiltin == 1 and dtype.kind != "c" and not self.is_splat:
             array = np.asarray(memoryview(self.attribute))
-        except (BufferError, ValueError):
-            array = np.frombuffer(dense_bytes(self.attribute), self.layout.dtype)
-        array = array.flat[:1] if self.is_splat else array
-        array = _canonical(array.view(self.layout.dtype).reshape(shape))
+        else:
+            array = np.frombuffer(dense_bytes(self.attribute), dtype)
+        array = _canonical(array.view(dtype).reshape(shape))
         return ctx.adopt(array) if borrow else ctx.put(array)
 
     def _read_resource(self, ctx: Context) -> Blob:

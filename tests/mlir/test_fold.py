@@ -265,3 +265,41 @@ def test_a_fold_spares_the_callers_blobs_and_can_be_rolled_back_on_a_clone(ctx, 
     assert names(module) == ["arith.constant", "arith.negf"]
     with pytest.raises(arena.StaleBlobError):
         arena.mlir.check(ctx, clone)
+
+
+@pytest.mark.parametrize("seed", range(25))
+def test_any_expression_keeps_its_values_and_stays_within_the_allowance(ctx, iree, seed):
+    rng = np.random.default_rng(seed)
+    arrays = {name: rng.integers(1, 99, 64, np.int32) for name in "abc"}
+    values, lines = dict(arrays), []
+    steps = {"addi": np.add, "muli": np.multiply, "xori": np.bitwise_xor, "remsi": np.fmod}
+    for index in range(12):
+        (x, y), step = rng.choice(list(values), 2), rng.choice(list(steps))
+        step = "addi" if step == "remsi" and values[y].min() <= 0 else step
+        values[f"v{index}"] = steps[step](values[x], values[y])
+        lines.append(f"%v{index} = arith.{step} %{x}, %{y} : $a")
+    outputs = rng.choice(list(values), 3)
+    lines.append(f"return %{', %'.join(outputs)} : $a, $a, $a")
+    module = function(iree, "\n".join(lines), **{n: ctx.put(a) for n, a in arrays.items()})
+
+    allowance = 256 * int(rng.integers(4))
+    policy = arena.FoldPolicy(allowance=allowance, skip=rng.choice(["arith.xori", "none"]))
+    report = arena.mlir.fold(ctx, module, policy)
+    assert report.bytes_after <= report.bytes_before + allowance
+    assert ctx.stats().live_bytes <= report.bytes_before + report.bytes_after
+    ctx.gc([module])
+    assert module.operation.verify()
+    arena.mlir.fold(ctx, module)
+    for actual, name in zip(returned(ctx, module), outputs, strict=True):
+        assert_same_bits(actual, values[name])
+
+
+def test_compilations_in_one_mlir_context_leave_only_the_library(ctx, ir):
+    library = function(ir, "return %w : $w", w=ctx.put(WEIGHTS))
+    sizes = set()
+    for number in range(1, 10):
+        arena.mlir.fold(ctx, function(ir, NEGATE, w=ctx.put(WEIGHTS + number)))
+        assert ctx.gc([library]).freed_bytes == 2 * WEIGHTS.nbytes
+        sizes.add(ctx.stats().resident_bytes)
+    assert max(sizes) < 2 * WEIGHTS.nbytes
+    assert_same_bits(returned(ctx, library)[0], WEIGHTS)
