@@ -7,6 +7,7 @@ is read and written here.
 import json
 import math
 import os
+import stat
 from collections.abc import Mapping
 from importlib import import_module
 from typing import Any, BinaryIO, NamedTuple
@@ -72,7 +73,7 @@ def load_safetensors(ctx: Context, path: StrPath) -> dict[str, Blob]:
 
     Raises `FormatError` if the file is damaged or has a dtype that no blob can hold.
     """
-    with open(path, "rb") as file, ctx.speculate() as checkpoint:
+    with _open(path) as file, ctx.speculate() as checkpoint:
         status = os.fstat(file.fileno())
         try:
             entries = _entries(_read_header(file, status.st_size))
@@ -92,9 +93,18 @@ def load_safetensors(ctx: Context, path: StrPath) -> dict[str, Blob]:
 
 def is_safetensors(path: StrPath) -> bool:
     """Whether the file is named, or starts, like safetensors."""
-    with open(path, "rb") as file:
+    with _open(path) as file:
         # A size far below 2**32, then a JSON object.
         return file.read(9)[4:] == b"\0\0\0\0{" or os.fspath(path).lower().endswith(".safetensors")
+
+
+def _open(path: StrPath) -> BinaryIO:
+    mode = os.stat(path).st_mode
+    if not (stat.S_ISREG(mode) or stat.S_ISDIR(mode)):  # Opening a pipe could wait for ever.
+        raise FormatError(
+            f"{os.fspath(path)}: a pipe or device cannot be mapped: save it to a file"
+        )
+    return open(path, "rb")
 
 
 class _Entry(NamedTuple):

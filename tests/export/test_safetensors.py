@@ -163,6 +163,12 @@ def test_a_damaged_file_is_refused_with_its_name_and_the_cause(ctx, path, case):
     assert ctx.stats().live_blobs == 0
 
 
+def test_a_pipe_is_refused_without_waiting_for_a_writer(ctx, path):
+    os.mkfifo(path)
+    with pytest.raises(arena.FormatError, match="pipe"):
+        load_safetensors(ctx, path)
+
+
 def mutated(rng):
     """A small valid file, with some of its fields, characters or bytes changed."""
     header = {
