@@ -192,8 +192,7 @@ def test_the_real_dlpack_header_may_come_before_or_after(folder, compiler, ours_
 
 
 @pytest.mark.ci
-@pytest.mark.parametrize("compiler", ["gcc", "clang"])
-def test_over_2_gib_of_weights_link_and_stay_out_of_the_source(ctx, tmp_path, compiler):
+def test_over_2_gib_of_weights_link_and_stay_out_of_the_source(ctx, tmp_path):
     huge = ctx.put(np.arange(2**20, dtype=np.int32)).broadcast_to((520, 2**20))
     to_c({"huge": huge, "past it": ctx.put(np.int32(7))}, tmp_path)
     main = """#include <stdio.h>
@@ -206,7 +205,9 @@ def test_over_2_gib_of_weights_link_and_stay_out_of_the_source(ctx, tmp_path, co
         return !argv;
     }\n"""
     try:
-        assert run(build(tmp_path, main, compiler=compiler)).stdout == f"{2**20 - 1} 7 2"
+        for compiler in ("gcc", "clang"):
+            assert run(build(tmp_path, main, compiler=compiler)).stdout == f"{2**20 - 1} 7 2"
+            (tmp_path / "a.out").unlink()
         assert (tmp_path / "weights.bin").stat().st_size > 2**31
         assert sum(path.stat().st_size for path in tmp_path.glob("weights.[hS]")) < 10_000
     finally:

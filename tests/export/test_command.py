@@ -1,0 +1,94 @@
+"""`arena export`, and the example that ends on another CPU."""
+
+import json
+import os
+import sys
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+import safetensors.numpy
+from onnx import helper, numpy_helper
+
+from arena.cli import main
+from tests.export.support import DUMP, assert_holds, build, dumped, noise, run
+
+ARRAYS = {"fc/weight": noise("f4", (40, 30)), "steps": np.array([3, 4])}
+
+
+@pytest.fixture(autouse=True)
+def inputs(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    safetensors.numpy.save_file(ARRAYS, "in.safetensors")
+    tensors = [numpy_helper.from_array(array, name) for name, array in ARRAYS.items()]
+    outputs = [helper.make_tensor_value_info(t.name, t.data_type, t.dims) for t in tensors]
+    onnx.save(helper.make_model(helper.make_graph([], "g", [], outputs, tensors)), "in.onnx")
+
+
+@pytest.mark.parametrize("source", ["in.onnx", "in.safetensors"])
+@pytest.mark.parametrize("keeps_its_suffix", [True, False])
+def test_either_input_becomes_safetensors(source, keeps_its_suffix, capsys):
+    source = source if keeps_its_suffix else str(Path(source).rename("download"))
+    assert main(["export", source, "-o", "out.safetensors"]) == 0
+    saved = safetensors.numpy.load_file("out.safetensors")
+    assert {n: a.tobytes() for n, a in saved.items()} == {n: a.tobytes() for n, a in ARRAYS.items()}
+    output = capsys.readouterr()
+    assert output.out.startswith("Exported 2 tensors of 4.7 KiB:\n  out.safetensors")
+    assert output.err == ""
+
+
+@pytest.mark.parametrize("source", ["in.onnx", "in.safetensors"])
+@pytest.mark.parametrize("output", [["out", "--format", "c"], ["out", "--format", "C"], ["out/"]])
+def test_either_input_becomes_c(tmp_path, source, output):
+    assert main(["export", source, "-o", *output]) == 0
+    assert_holds(dumped(build(tmp_path / "out", DUMP)), ARRAYS)
+
+
+def test_json_names_the_files_that_the_options_asked_for(capsys):
+    options = ["--format", "c", "--prefix", "net", "--no-embed", "--json"]
+    assert main(["export", "in.safetensors", "-o", "out", *options]) == 0
+    files = {path: os.path.getsize(path) for path in ("out/net.h", "out/net.S", "out/net.bin")}
+    summary = json.loads(capsys.readouterr().out)
+    assert summary == {"format": "c", "tensors": 2, "bytes": 4816, "files": files}
+    assert "net_load" in Path("out/net.h").read_text()
+
+
+def test_safetensors_need_no_extra(monkeypatch):
+    for module in ("arena.onnx", "onnx", "onnx_ir", "safetensors"):
+        monkeypatch.setitem(sys.modules, module, None)
+    assert main(["export", "in.safetensors", "-o", "out/"]) == 0
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ("missing.onnx -o out", "missing.onnx: No such file"),
+        ("cut.safetensors -o out/", "cut.safetensors: tensor 'fc/weight' needs"),
+        ("notes.txt -o out", "notes.txt"),
+        ("in.onnx -o out --format c --prefix my-net", "'my-net' is no C identifier"),
+        ("in.onnx -o out --prefix net", "add --format c"),
+        ("in.onnx -o nowhere/out", "nowhere/out: Its folder does not exist"),
+        ("in.onnx -o notes.txt --format c", "notes.txt"),
+        ("in.onnx -o . --format safetensors", "Is a folder"),
+    ],
+)
+def test_a_failure_is_one_line_and_writes_nothing(arguments, cause, capsys):
+    Path("cut.safetensors").write_bytes(Path("in.safetensors").read_bytes()[:-1])
+    Path("notes.txt").write_text("Not a model.\n")
+    before = sorted(os.listdir())
+    assert main(["export", *arguments.split()]) == 1
+    output = capsys.readouterr()
+    (line,) = output.err.splitlines()
+    assert cause in line
+    assert (output.out, sorted(os.listdir())) == ("", before)
+
+
+@pytest.mark.ci
+def test_the_aarch64_example_agrees_with_onnxruntime(monkeypatch):
+    root = Path(__file__).parents[2]
+    monkeypatch.setenv("PYTHONPATH", str(root), prepend=os.pathsep)
+    result = run(sys.executable, root / "examples/aarch64/run.py")
+    assert result.returncode == 0, result.stderr
+    assert "hidden/weight" in result.stdout
+    assert "trained" not in result.stdout
