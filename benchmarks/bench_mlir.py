@@ -201,20 +201,26 @@ def dead_resources():
     yield Figure("Mappings added", mappings() - count, "", at_most=1000)
 
 
+def resident_of(path):
+    """The resident bytes of this process's mappings of a file, of which there must be one."""
+    _, *sections = Path("/proc/self/smaps").read_text().split(path)
+    assert sections
+    return sum(1024 * int(section.partition("Rss:")[2].split()[0]) for section in sections)
+
+
 @benchmark
 def tracing():
-    """`ctx.gc([module])` for a long function over a 32 MiB weight in a mapped file."""
+    """`ctx.gc([module])` for a long function over a 32 MiB weight in a mapped file. Linear time
+    is a ratio of 10, and somewhat more once the IR outgrows the CPU's caches; quadratic is 100."""
     with arena.Context() as ctx, tempfile.NamedTemporaryFile() as file:
         np.ones(8 * MiB, np.float32).tofile(file.name)
         blob = ctx.map_file(file.name, np.float32, (2048, 4096))
         weight = arena.mlir.attribute(blob, new_mlir_context())
         small, large = (build(chain(length), weight) for length in (10_000, 100_000))
-        ctx.gc([small])  # Code that is paged in counts as mapped too.
-        mapped = resident("RssFile")
         short, long = best_seconds(lambda: ctx.gc([small]), lambda: ctx.gc([large]), repeat=3)
-        touched = (resident("RssFile") - mapped) / MiB
+        touched = resident_of(file.name) / MiB
         assert blob.alive
-    yield Figure("100,000 operations", long, "s", "10,000 operations", short, max_ratio=12)
+    yield Figure("100,000 operations", long, "s", "10,000 operations", short, max_ratio=20)
     yield Figure("Pages of the weight touched", touched, "MiB", at_most=0)
 
 
