@@ -10,6 +10,8 @@ import numpy as np
 
 from arena.plan._search import Array, Search, first_fit, loads
 
+ALIGNMENT = 64
+
 # The first answer may overrun the limit by this much, so that `seconds=0` still gets a good one.
 _GRACE_SECONDS = 1.0
 
@@ -23,7 +25,9 @@ class Packing:
     lower_bound: int
 
 
-def pack(buffers: Iterable[Sequence[int]], alignment: int = 64, seconds: float = 1.0) -> Packing:
+def pack(
+    buffers: Iterable[Sequence[int]], alignment: int = ALIGNMENT, seconds: float = 1.0
+) -> Packing:
     """Place `(lower, upper, size)` triples, each live over `[lower, upper)`, in few bytes.
 
     Sizes are rounded up to `alignment`, and every offset is a multiple of it. The lower bound is

@@ -111,7 +111,7 @@ def _fuse(buffers: Array, share: float, random: np.random.Generator) -> tuple[Ar
     Returns the blocks, and each buffer's block and offset within it.
     """
     blocks = dict(enumerate(map(tuple, buffers.tolist())))
-    joins = []  # (part, whole, the part's offset in the whole)
+    joins: list[tuple[int, int, int]] = []  # (part, whole, the part's offset in the whole)
     waiting = random.permutation(len(buffers)).tolist() if share else []
     by_edge: dict[tuple[str, int, int], list[int]] = {}
     for index in waiting:

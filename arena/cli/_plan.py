@@ -1,0 +1,88 @@
+"""`arena plan`: the most memory that inference needs, and where each value goes."""
+
+import argparse
+import re
+from typing import Any
+
+import arena
+from arena.cli._output import Commands, format_size, print_json, print_table, printable
+
+_EXAMPLES = """\
+examples:
+  arena plan resnet.onnx --dim batch=1..8
+  arena plan bert.onnx --dim batch=1..8 --dim seq=1..512 --svg plan.svg
+  arena plan bert.onnx --dim batch=8,seq=512 --json > plan.json
+
+Inputs, weights and the kernels' own scratch memory are not part of the plan."""
+
+_NUMBER = r"\s*(\d+(?:_\d+)*)\s*"
+_BOUND = re.compile(rf"([^=]+)={_NUMBER}(?:(?:\.\.[.=]?|[:\-\u2013]){_NUMBER})?(?:,(?=.*=)|$)")
+_ROWS = 12
+
+
+def add_parser(commands: Commands) -> None:
+    parser = commands.add_parser(
+        "plan",
+        help="find the most memory that inference needs",
+        description="Place every intermediate of a model in one buffer, for all shapes in bounds.",
+        epilog=_EXAMPLES,
+    )
+    parser.add_argument("model", metavar="MODEL", help="an .onnx file")
+    parser.add_argument(
+        "--dim",
+        action="extend",
+        default=[],
+        type=_bounds,
+        metavar="NAME=LOW..HIGH",
+        help="bound a dimension, both ends included; LOW:HIGH is the same, and HIGH is 1..HIGH",
+    )
+    parser.add_argument("--json", action="store_true", help="print every offset, as JSON")
+    parser.add_argument("--svg", metavar="FILE", help="draw the offsets over time")
+
+
+def run(args: argparse.Namespace) -> None:
+    from arena._host.files import replacing
+
+    bounds: dict[str, tuple[int, int]] = {}
+    for name, ends in args.dim:
+        if bounds.setdefault(name, ends) != ends:
+            raise ValueError(f"--dim gives two different bounds for {name!r}")
+    with arena.Context() as ctx:
+        plan = arena.plan.plan(arena.onnx.load(ctx, args.model), bounds)
+    if args.svg is not None:
+        with replacing(args.svg) as (file,):
+            file.write(plan.to_svg().encode())
+    (print_json if args.json else _print_summary)(plan.to_dict())
+
+
+def _bounds(text: str) -> list[tuple[str, tuple[int, int]]]:
+    bounds, rest = [], text.replace("\u2026", "..")
+    while match := _BOUND.match(rest):
+        name, first, second = match.groups()
+        high = int(second or first)
+        bounds.append((name.strip(), (int(first) if second else min(high, 1), high)))
+        rest = rest[match.end() :]
+    if rest or not bounds:
+        raise argparse.ArgumentTypeError(f"{text!r} is not like seq=1..512, seq=1:512 or seq=512")
+    return bounds
+
+
+def _print_summary(plan: dict[str, Any]) -> None:
+    bounds = ", ".join(f"{name}={low}..{high}" for name, (low, high) in plan["bounds"].items())
+    print(f"{format_size(plan['size'])} ({plan['size']} bytes)", end="")
+    print(f" for {printable(bounds)}" if bounds else "")
+    print(f"The lower bound is {format_size(plan['lower_bound'])}.")
+    names = set(plan["peak"]["values"])
+    if not names:
+        return
+    live = sorted((v for v in plan["values"] if v["name"] in names), key=lambda v: -v["size"])
+    index = plan["peak"]["step"]
+    step = plan["steps"][index]
+    print(f"\nLive at the peak, step {index}, {printable(step['op'])} {step['name']!r}:")
+    rows = [("size", "offset", "value", "type")]
+    for value in live[:_ROWS]:
+        kind = f"{value['dtype']}[{', '.join(map(str, value['shape']))}]"
+        rows.append((format_size(value["size"]), value["offset"], value["name"], kind))
+    if rest := live[_ROWS:]:
+        rows.append((format_size(sum(v["size"] for v in rest)), "", f"{len(rest)} more", ""))
+    print_table(rows, ">><<")

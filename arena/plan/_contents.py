@@ -1,0 +1,190 @@
+"""Follows the elements of small tensors through the graph, since models compute shapes in them."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import operator
+from collections.abc import Callable
+from functools import reduce
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+from numpy.typing import NDArray
+
+from arena.plan import _sizes as sizes
+from arena.plan._graph import SMALL, DependsOnData, Step, Tensor, objects
+from arena.plan._kernels import KERNEL_ERRORS, Kernels
+from arena.plan._sizes import Size, Span
+
+_FLOAT_BITS = {ir.DataType.FLOAT: 32, ir.DataType.DOUBLE: 64}
+_RANDOM = ("Random", "Bernoulli", "Multinomial", "Dropout")
+
+
+def _divide(a: Size, b: Size) -> Size:
+    if sizes.equal(b, 0) != 0:
+        raise DependsOnData
+    return sizes.quotient(a, b)
+
+
+def _negate(a: Size) -> Size:
+    return 1 - a
+
+
+# On exact numbers; the result is then rounded to its type. Integer division thereby truncates.
+_ARITHMETIC: dict[str, Callable[..., Size]] = {
+    "Abs": lambda a: sizes.maximum(a, -a),
+    "Add": operator.add,
+    "And": sizes.minimum,
+    "Cast": lambda a: a,
+    "CastLike": lambda a: a,
+    "Ceil": sizes.ceil,
+    "Div": _divide,
+    "Equal": sizes.equal,
+    "Floor": sizes.floor,
+    "Greater": lambda a, b: sizes.less(b, a),
+    "GreaterOrEqual": lambda a, b: _negate(sizes.less(a, b)),
+    "Less": sizes.less,
+    "LessOrEqual": lambda a, b: _negate(sizes.less(b, a)),
+    "Max": lambda *operands: reduce(sizes.maximum, operands),
+    "Min": lambda *operands: reduce(sizes.minimum, operands),
+    "Mul": operator.mul,
+    "Neg": operator.neg,
+    "Not": _negate,
+    "Or": sizes.maximum,
+    "Reciprocal": lambda a: _divide(1, a),
+    "Relu": lambda a: sizes.maximum(a, 0),
+    "Sqrt": sizes.square_root,
+    "Sub": operator.sub,
+    "Where": sizes.select,
+    "Xor": lambda a, b: _negate(sizes.equal(a, b)),
+}
+_REDUCTIONS: dict[str, Callable[[Size, Size], Size]] = {
+    "ReduceMax": sizes.maximum,
+    "ReduceMin": sizes.minimum,
+    "ReduceProd": operator.mul,
+    "ReduceSum": operator.add,
+}
+# Operators that only move elements, and which of their inputs hold those elements.
+_MOVES = {
+    **dict.fromkeys(("Expand", "Gather", "GatherElements", "GatherND", "Slice"), slice(1)),
+    **dict.fromkeys(("Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze"), slice(1)),
+    **dict.fromkeys(("Split", "Tile", "Transpose"), slice(1)),
+    "Concat": slice(None),
+    "ScatterND": slice(0, 3, 2),
+}
+
+
+def integer_range(dtype: ir.DataType) -> Span | None:
+    """What a type can hold, or None for a float. 32 bits are too many to count as a bound."""
+    if dtype == ir.DataType.BOOL:
+        return 0, 1
+    if not dtype.is_integer():
+        return None
+    if dtype.bitwidth >= 32:
+        return (-math.inf if dtype.is_signed() else 0), math.inf
+    return int(dtype.min), int(dtype.max)
+
+
+def propagate(step: Step, kernels: Kernels) -> None:
+    """Set the contents of the step's results, where they are small and can be known."""
+    if not all(result.is_within(SMALL) for result in step.results):
+        return
+    try:
+        arrays = _compute(step, kernels)
+    except DependsOnData:
+        return
+    except KERNEL_ERRORS:  # no kernel, or operands that it refuses: a run will say so
+        return
+    for result, array in zip(step.results, arrays, strict=True):
+        if array.dtype == object and not _is_symbolic(array):
+            array = array.astype(result.dtype.numpy())
+        result.contents = array.reshape(result.shape)
+
+
+def _is_symbolic(array: NDArray[Any]) -> bool:
+    return array.dtype == object and any(map(sizes.unknowns, array.flat))
+
+
+def _compute(step: Step, kernels: Kernels) -> list[NDArray[Any]]:
+    if step.op == "Shape":
+        shape = step.shape()[step.attribute("start", 0) : step.attribute("end")]
+        return [objects(shape, (len(shape),))]
+    if step.op == "Size":
+        return [objects([step.operands[0].count], ())]
+
+    operands = step.operands[:1] if step.op == "CastLike" else step.operands
+    if step.op.startswith(_RANDOM) or not all(tensor.is_within(SMALL) for tensor in operands):
+        raise DependsOnData
+    for tensor in operands:
+        # To read a default is to fix it, and one of floats is a weight rather than a shape.
+        is_weight = tensor.is_default and tensor.dtype.is_floating_point()
+        if is_weight or (tensor.contents is None and tensor.constant is None):
+            raise DependsOnData
+    arrays: list[Any] = [tensor.read() for tensor in operands]
+    # Integer division stays out of the kernels, where a zero would end the process.
+    if not any(map(_is_symbolic, arrays)) and step.op not in ("CastLike", "Div", "Mod"):
+        return kernels.evaluate(step, arrays)
+    if step.op in _MOVES and step.attribute("reduction", "none") == "none":
+        return _move(step, arrays, kernels)
+
+    result = step.results[0]
+    elements = _calculate(step, operands)
+    return [objects([_convert(element, result) for element in elements], result.shape)]
+
+
+def _move(step: Step, arrays: list[NDArray[Any]], kernels: Kernels) -> list[NDArray[Any]]:
+    """Number the elements, and let the real kernel move the numbers."""
+    elements: list[Size] = []
+    for index in range(len(arrays))[_MOVES[step.op]]:
+        first = len(elements)
+        elements += step.operands[index].sizes().flat
+        arrays[index] = np.arange(first, len(elements)).reshape(arrays[index].shape)
+    if any(map(_is_symbolic, arrays)):
+        raise DependsOnData
+    return [objects([elements[i] for i in a.flat], a.shape) for a in kernels.evaluate(step, arrays)]
+
+
+def _calculate(step: Step, operands: list[Tensor]) -> list[Size]:
+    first = operands[0]
+    if step.op in _REDUCTIONS and step.results[0].count == 1 and first.dtype.is_integer():
+        if first.count == 0:
+            raise DependsOnData
+        return [reduce(_REDUCTIONS[step.op], first.sizes().flat)]
+    if step.op == "Clip" and not step.node.attribute:
+        elements = list(first.sizes().flat)
+        for index, limit in ((1, sizes.maximum), (2, sizes.minimum)):
+            for bound in step.argument(index):
+                elements = [limit(element, bound) for element in elements]
+        return elements
+
+    function = _ARITHMETIC.get(step.op)
+    if step.op == "Mod":
+        whole = sizes.truncate if step.attribute("fmod", 0) else sizes.floor
+        function = lambda a, b: a - b * whole(_divide(a, b))  # noqa: E731
+    elif step.op == "Pow" and set(step.fixed_argument(1)) <= {0, 1, 2, 3}:
+        function = operator.pow
+    if function is None:
+        raise DependsOnData
+    columns = np.broadcast_arrays(*(tensor.sizes() for tensor in operands))
+    return list(itertools.starmap(function, zip(*(c.flat for c in columns), strict=True)))
+
+
+def _convert(element: Size, result: Tensor) -> Size:
+    """The element as the result's type holds it. One that may overflow counts as unknown."""
+    element, dtype = sizes.simplify(element), result.dtype
+    if sizes.is_unwieldy(element):
+        raise DependsOnData
+    if dtype == ir.DataType.BOOL:
+        is_flag = sizes.floor(element) == element and set(sizes.span(element)) <= {0, 1}
+        return element if is_flag else _negate(sizes.equal(element, 0))
+    if not dtype.is_integer() and dtype not in _FLOAT_BITS:
+        raise DependsOnData
+    limits = integer_range(dtype) or (-math.inf, math.inf)
+    for end, unbounded in zip(sizes.span(element), limits, strict=True):
+        if end != unbounded and not float(dtype.min) <= end <= float(dtype.max):
+            raise DependsOnData
+    if dtype.is_integer():
+        return sizes.truncate(element)
+    return sizes.to_float(element, _FLOAT_BITS[dtype])

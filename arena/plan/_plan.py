@@ -1,0 +1,129 @@
+"""`plan`: bounds analysis, then lifetimes, then packing.
+
+The modules that need the extra `onnx` are imported on first use, so that `pack` works without it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from arena.plan._pack import ALIGNMENT, pack
+from arena.plan._svg import draw
+
+if TYPE_CHECKING:
+    import onnx_ir as ir
+    from numpy.typing import ArrayLike, NDArray
+
+    from arena.plan._graph import Tensor
+    from arena.plan._lifetimes import Lifetimes
+    from arena.plan._run import Runner
+
+
+def plan(model: ir.Model, bounds: Mapping[str, tuple[int, int]], *, seconds: float = 1.0) -> Plan:
+    """Place every intermediate of `model` in one buffer, for all shapes within `bounds`.
+
+    `bounds` is like `{"batch": (1, 8)}`, both ends included. If a size has no limit, `PlanError`
+    names the value and how to bound it. `seconds` limits the packing. The model is left as it is,
+    and its large constants are not read.
+    """
+    from arena.plan._analysis import analyse
+    from arena.plan._lifetimes import lifetimes
+
+    return Plan(lifetimes(analyse(model, bounds)), seconds)
+
+
+class Plan:
+    """Offsets that hold for every shape within the bounds. Made by `plan`.
+
+    Attributes:
+        size: The bytes that `run` needs.
+        lower_bound: The most bytes that live at once. No packing of these lifetimes is smaller.
+        offsets: The offset of each intermediate and output, by name. Inputs and constants stay
+            outside the buffer, and so do views of them.
+    """
+
+    def __init__(self, lifetimes: Lifetimes, seconds: float) -> None:
+        slots = lifetimes.slots
+        packing = pack([(slot.lower, slot.upper, slot.size) for slot in slots], ALIGNMENT, seconds)
+        self._lifetimes, self._program = lifetimes, lifetimes.program
+        self._places = {
+            tensor: (offset, slot.size)
+            for slot, offset in zip(slots, packing.offsets, strict=True)
+            for tensor in slot.tensors
+        }
+        self.size = packing.size
+        self.lower_bound = packing.lower_bound
+        self.offsets = {tensor.name: offset for tensor, (offset, _) in self._places.items()}
+
+    def __repr__(self) -> str:
+        return f"<Plan of {len(self.offsets)} values in {self.size} bytes>"
+
+    def run(
+        self, feeds: Mapping[str, ArrayLike], buffer: Any, *, copy: bool = True
+    ) -> list[NDArray[Any]]:
+        """Run the model with every intermediate inside `buffer`, and return its outputs in order.
+
+        `buffer` is any writable, contiguous buffer of at least `size` bytes, aligned to 64. A wrong
+        buffer or feed raises `PlanError` before anything is written. With `copy=False` the outputs
+        are views of the buffer, good until its next use.
+
+        The first call makes the kernels' sessions and takes a view of each constant, which the plan
+        then keeps. Threads may share a plan, each with a buffer of its own.
+        """
+        return self._runner.run(feeds, buffer, copy)
+
+    @cached_property
+    def _runner(self) -> Runner:
+        from arena.plan._run import Runner
+
+        return Runner(self._program, self._lifetimes.views, self._places, self.size)
+
+    def to_dict(self) -> dict[str, Any]:
+        """All that another runtime needs to follow the plan, ready for `json.dump`."""
+        return {
+            "size": self.size,
+            "lower_bound": self.lower_bound,
+            "alignment": ALIGNMENT,
+            "bounds": {name: list(ends) for name, ends in self._program.bounds.items()},
+            "steps": [
+                {
+                    "name": step.name,
+                    "op": step.op,
+                    "inputs": [tensor and tensor.name for tensor in step.inputs],
+                    "outputs": [tensor and tensor.name for tensor in step.outputs],
+                    "view": step in self._lifetimes.views,
+                }
+                for step in self._program.steps
+            ],
+            "values": [self._describe(tensor) for tensor in self._places],
+            "peak": self._peak(),
+        }
+
+    def to_svg(self) -> str:
+        """A picture of the offsets over time."""
+        slots = self._lifetimes.slots
+        offsets = [self._places[slot.tensors[0]][0] for slot in slots]
+        return draw(self._program, slots, offsets, self.size, self._lifetimes.peak())
+
+    def _describe(self, tensor: Tensor) -> dict[str, Any]:
+        (offset, size), (lower, upper) = self._places[tensor], self._lifetimes.spans[tensor]
+        return {
+            "name": tensor.name,
+            "dtype": tensor.dtype.name.lower(),
+            "shape": [dim if isinstance(dim, int) else str(dim) for dim in tensor.shape],
+            "offset": offset,
+            "size": size,
+            "lower": lower,
+            "upper": upper,
+        }
+
+    def _peak(self) -> dict[str, Any]:
+        step, spans = self._lifetimes.peak(), self._lifetimes.spans
+        newest = [
+            [tensor.name for tensor in slot.tensors if spans[tensor][0] <= step][-1]
+            for slot in self._lifetimes.slots
+            if slot.lower <= step < slot.upper
+        ]
+        return {"step": step if self._program.steps else None, "values": newest}

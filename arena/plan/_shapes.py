@@ -1,0 +1,273 @@
+"""Shape rules for the operators that compute lengths, where onnx's inference only passes them on.
+
+A rule gives the exact shape of each output; a single shape stands for all of them. The symbolic
+inference of other libraries will not do: it takes slices to be in range and the operands of a
+broadcast to be equal, and so can give a size that is too small.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import zip_longest
+
+from arena.plan import _sizes as sizes
+from arena.plan._graph import DependsOnData, Step
+from arena.plan._sizes import Size
+
+Shapes = list[list[Size]]
+Rule = Callable[[Step], Shapes]
+
+RULES: dict[str, Rule] = {}
+
+
+@dataclass(frozen=True)
+class Measured:
+    """A length that is known only after the operator ran, and at most the product of `limit`."""
+
+    limit: list[Size]
+
+
+def rule(ops: str) -> Callable[[Rule], Rule]:
+    def register(function: Rule) -> Rule:
+        RULES.update(dict.fromkeys(ops.split(), function))
+        return function
+
+    return register
+
+
+def _broadcast(*shapes: list[Size]) -> list[Size]:
+    columns = zip_longest(*map(reversed, shapes), fillvalue=1)
+    return [sizes.broadcast(*column) for column in columns][::-1]
+
+
+@rule(
+    "Add And BitShift BitwiseAnd BitwiseOr BitwiseXor Div Equal Greater GreaterOrEqual Less "
+    "LessOrEqual Max Mean Min Mod Mul Or Pow PRelu Sub Sum Where Xor"
+)
+def _elementwise(step: Step) -> Shapes:
+    return [_broadcast(*(list(tensor.shape) for tensor in step.operands))]
+
+
+@rule("GroupNormalization MeanVarianceNormalization")
+def _unchanged(step: Step) -> Shapes:
+    return [step.shape()]
+
+
+@rule("MatMul MatMulInteger QLinearMatMul com.microsoft.DynamicQuantizeMatMul")
+def _matmul(step: Step) -> Shapes:
+    a, b = step.shape(0), step.shape(3 if step.op == "QLinearMatMul" else 1)
+    return [_broadcast(a[:-2], b[:-2]) + a[-2:-1] + b[1:][-1:]]
+
+
+@rule("Einsum")
+def _einsum(step: Step) -> Shapes:
+    terms, arrow, result = step.attribute("equation").replace(" ", "").partition("->")
+    lengths: dict[str, list[Size]] = {}
+    batches = []
+    for term, tensor in zip(terms.split(","), step.operands, strict=True):
+        head, _, tail = term.partition("...")
+        shape = list(tensor.shape)
+        batch = slice(len(head), len(shape) - len(tail))
+        batches.append(shape[batch])
+        del shape[batch]
+        for letter, length in zip(head + tail, shape, strict=True):
+            lengths.setdefault(letter, []).append(length)
+    if not arrow:
+        result = "..." + "".join(sorted(x for x in lengths if len(lengths[x]) == 1))
+    axes = {letter: [sizes.broadcast(*lengths[letter])] for letter in lengths}
+    axes["."] = _broadcast(*batches)
+    return [[length for letter in result.replace("...", ".") for length in axes[letter]]]
+
+
+@rule("Reshape")
+def _reshape(step: Step) -> Shapes:
+    old, new = step.shape(), step.argument(1, "shape")
+    if any(dim != -1 and not sizes.at_most(0, dim) for dim in new):
+        return [[Measured([sizes.maximum(dim, 1) for dim in old])] * len(new)]
+    if not step.attribute("allowzero", 0):
+        for axis, (copied, dim) in enumerate(zip(old, new, strict=False)):
+            new[axis] = sizes.select(sizes.equal(dim, 0), copied, dim)
+    if -1 in new:
+        given = math.prod(dim for dim in new if dim != -1)
+        new[new.index(-1)] = sizes.floor_divide(step.operands[0].count, sizes.simplify(given))
+    return [new]
+
+
+@rule("Flatten")
+def _flatten(step: Step) -> Shapes:
+    shape, axis = step.shape(), step.attribute("axis", 1)
+    return [[math.prod(shape[:axis]), math.prod(shape[axis:])]]
+
+
+@rule("Squeeze")
+def _squeeze(step: Step) -> Shapes:
+    shape = step.shape()
+    if axes := step.fixed_argument(1, "axes"):
+        dropped = {range(len(shape))[axis] for axis in axes}
+        return [[dim for axis, dim in enumerate(shape) if axis not in dropped]]
+    if any(not isinstance(sizes.equal(dim, 1), int) for dim in shape):
+        raise ValueError(
+            "it has no axes, so its rank depends on whether a dynamic length is 1. "
+            "Give it axes, or a lower bound of 2"
+        )
+    return [[dim for dim in shape if dim != 1]]
+
+
+@rule("Expand")
+def _expand(step: Step) -> Shapes:
+    return [_broadcast(step.shape(), [sizes.maximum(dim, 0) for dim in step.argument(1)])]
+
+
+@rule("ConstantOfShape")
+def _given(step: Step) -> Shapes:
+    return [step.argument(0)]
+
+
+@rule("BlackmanWindow HammingWindow HannWindow")
+def _window(step: Step) -> Shapes:
+    return [step.argument(0)[:1]]
+
+
+@rule("Range")
+def _range(step: Step) -> Shapes:
+    [start], [limit], [delta] = (step.argument(index) for index in range(3))
+    if sizes.equal(delta, 0) != 0:
+        raise DependsOnData
+    if step.operands[0].dtype.is_integer():
+        return [[sizes.ceil(sizes.quotient(limit - start, delta))]]
+    return [[sizes.ceil(sizes.to_float(sizes.quotient(limit - start, delta), 64))]]
+
+
+@rule("Slice")
+def _slice(step: Step) -> Shapes:
+    shape, starts, ends = step.shape(), step.argument(1, "starts"), step.argument(2, "ends")
+    try:
+        axes = step.fixed_argument(3, "axes") or range(len(starts))
+    except DependsOnData:
+        return [[Measured([dim]) for dim in shape]]
+    strides = step.argument(4) or [1] * len(starts)
+    for axis, start, end, stride in zip(axes, starts, ends, strides, strict=True):
+        shape[axis] = _sliced(shape[axis], start, end, stride)
+    return [shape]
+
+
+def _sliced(length: Size, start: Size, end: Size, stride: Size) -> Size:
+    if not isinstance(stride, int):
+        return Measured([length])
+    if end in (
+        2**31 - 1,
+        2**63 - 1,
+    ):  # onnxruntime reads these as "all the way", in either direction
+        end = length if stride > 0 else -length - 1
+    start, end = (index + length * sizes.less(index, 0) for index in (start, end))
+    if stride > 0:
+        distance = sizes.clamp(end, 0, length) - sizes.clamp(start, 0, length)
+    else:
+        distance = sizes.clamp(start, 0, length - 1) - sizes.clamp(end, -1, length - 1)
+    return sizes.ceil_divide(sizes.maximum(distance, 0), abs(stride))
+
+
+@rule("Concat")
+def _concat(step: Step) -> Shapes:
+    shapes = [tensor.shape for tensor in step.operands]
+    # The other axes are equal, but onnxruntime overlooks that in an operand with no elements.
+    filled = [shape for shape in shapes if all(sizes.span(dim)[0] > 0 for dim in shape)]
+    shape, axis = list((filled or shapes)[0]), step.attribute("axis")
+    shape[axis] = sum(shape[axis] for shape in shapes)
+    return [shape]
+
+
+def _with_axis(shape: list[Size], axis: int, length: Size) -> list[Size]:
+    changed = list(shape)
+    changed[axis] = length
+    return changed
+
+
+@rule("Split")
+def _split(step: Step) -> Shapes:
+    shape, axis, count = step.shape(), step.attribute("axis", 0), len(step.node.output)
+    if not (parts := step.argument(1, "split")):
+        parts = [sizes.ceil_divide(shape[axis], count)] * (count - 1)
+        parts.append(shape[axis] - sum(parts))
+    return [_with_axis(shape, axis, sizes.minimum(part, shape[axis])) for part in parts]
+
+
+@rule("Tile")
+def _tile(step: Step) -> Shapes:
+    return [[dim * times for dim, times in zip(step.shape(), step.argument(1), strict=True)]]
+
+
+@rule("Pad")
+def _pad(step: Step) -> Shapes:
+    shape, pads = step.shape(), step.argument(1, "pads")
+    axes = step.fixed_argument(3) or range(len(shape))
+    for axis, before, after in zip(axes, pads[: len(axes)], pads[len(axes) :], strict=True):
+        shape[axis] += before + after
+    return [shape]
+
+
+@rule("OneHot")
+def _one_hot(step: Step) -> Shapes:
+    shape = step.shape()
+    [depth] = step.argument(1)
+    shape.insert(step.attribute("axis", -1) % (len(shape) + 1), sizes.floor(depth))
+    return [shape]
+
+
+@rule("TopK")
+def _top_k(step: Step) -> Shapes:
+    shape, axis = step.shape(), step.attribute("axis", -1)
+    [k] = step.argument(1, "k")
+    return [_with_axis(shape, axis, sizes.minimum(k, shape[axis]))]
+
+
+@rule("NonZero")
+def _non_zero(step: Step) -> Shapes:
+    return [[max(len(step.shape()), 1), Measured(list(step.operands[0].factors))]]
+
+
+def _along_axis_or_flat(step: Step) -> tuple[list[Size], int]:
+    axis = step.attribute("axis")
+    return ([step.operands[0].count], 0) if axis is None else (step.shape(), axis)
+
+
+@rule("Compress")
+def _compress(step: Step) -> Shapes:
+    shape, axis = _along_axis_or_flat(step)
+    return [_with_axis(shape, axis, Measured([sizes.minimum(shape[axis], step.shape(1)[0])]))]
+
+
+@rule("Unique")
+def _unique(step: Step) -> Shapes:
+    shape, axis = _along_axis_or_flat(step)
+    found = Measured([shape[axis]])
+    return [_with_axis(shape, axis, found), [found], [shape[axis]], [found]]
+
+
+@rule("NonMaxSuppression")
+def _non_max_suppression(step: Step) -> Shapes:
+    batches, classes, boxes = step.shape(1)
+    [most] = step.argument(2) or [0]
+    return [[Measured([batches, classes, sizes.clamp(most, 0, boxes)]), 3]]
+
+
+@rule("Attention")
+def _attention(step: Step) -> Shapes:
+    def in_heads(index: int, count_name: str) -> list[Size]:
+        shape, heads = step.shape(index), step.attribute(count_name)
+        if len(shape) == 4:
+            return shape
+        return [shape[0], heads, shape[1], sizes.floor_divide(shape[2], heads)]
+
+    batch, heads, queries, _ = in_heads(0, "q_num_heads")
+    key, value = in_heads(1, "kv_num_heads"), in_heads(2, "kv_num_heads")
+    total = key[2] + (step.shape(4)[2] if step.input(4) else 0)
+    flat = len(step.shape()) == 3
+    return [
+        [batch, queries, heads * value[3]] if flat else [batch, heads, queries, value[3]],
+        _with_axis(key, 2, total),
+        _with_axis(value, 2, total),
+        [batch, heads, queries, total],
+    ]

@@ -1,0 +1,320 @@
+"""Exact symbolic sizes, and sound limits on them.
+
+A `Size` is a Python int or an expanded sympy expression over `Unknown`s. sympy supplies the
+polynomial arithmetic. The other functions are ours, because sympy's cannot use an unknown's range
+to simplify. Nothing here assumes: a simplification holds for every value within the ranges.
+"""
+
+from __future__ import annotations
+
+import functools
+import heapq
+import itertools
+import math
+from collections.abc import Callable, Iterable, Mapping
+from fractions import Fraction
+from typing import Any, TypeAlias
+
+import numpy as np
+import sympy
+
+Size: TypeAlias = Any
+Number: TypeAlias = int | Fraction | float  # a float only for the two infinities
+Span: TypeAlias = tuple[Number, Number]
+
+_MOST_SPLITS = 2000  # `largest` then settles for a limit that is safe, but perhaps not reached
+_MOST_TERMS = 150
+
+
+class Unknown(sympy.Dummy):  # type: ignore[misc]
+    """An integer within `low..high` that is known only at run time.
+
+    It is an input's dimension, or else `from_data`: an element of a tensor, or an axis that is
+    measured after its operator ran. One with a `definition` is a name for that expression.
+    """
+
+    label: str
+    low: Number
+    high: Number
+    from_data: bool
+    definition: Size | None
+
+    def _sympystr(self, _printer: object) -> str:
+        return self.label
+
+
+def unknown(
+    label: str, within: Span, *, from_data: bool = True, definition: Size | None = None
+) -> Unknown:
+    symbol = Unknown()
+    symbol.label = label
+    symbol.low, symbol.high = within
+    symbol.from_data, symbol.definition = from_data, definition
+    return symbol
+
+
+def unknowns(size: Size) -> set[Unknown]:
+    return set() if isinstance(size, int) else size.free_symbols
+
+
+def _function(name: str, compute: Callable[..., Number]) -> Any:
+    """A sympy function that never falls as an argument rises."""
+    return type(name, (sympy.Function,), {"compute": staticmethod(compute)})
+
+
+def _finite(compute: Callable[[Any], Any]) -> Callable[[Number], Number]:
+    def extended(x: Number) -> Number:
+        result: Number = x if isinstance(x, float) else compute(x)
+        return result
+
+    return extended
+
+
+_Floor = _function("floor", _finite(math.floor))
+_Min = _function("min", min)
+_Max = _function("max", max)
+_Float32 = _function("float32", _finite(lambda x: Fraction(float(np.float32(float(x))))))
+_Float64 = _function("float64", _finite(lambda x: Fraction(float(x))))
+_Sqrt = _function("sqrt", lambda x: x if x == math.inf else Fraction(math.sqrt(max(x, 0))))
+_Broadcast = _function("broadcast", max)  # but 0 against 1 gives 0: see `_span`
+
+
+def span(size: Size, known: Mapping[Any, Span] | None = None) -> Span:
+    """Limits on `size`, by interval arithmetic. They are exact where `known` fixes each unknown."""
+    return (size, size) if isinstance(size, int) else _span(size, dict(known or {}))
+
+
+def _span(size: Size, known: dict[Any, Span]) -> Span:
+    if size in known:
+        return known[size]
+    if isinstance(size, Unknown):
+        return size.low, size.high
+    if size.is_Rational:
+        number = size.p if size.q == 1 else Fraction(size.p, size.q)
+        return number, number
+    parts = [_span(argument, known) for argument in size.args]
+    lows, highs = zip(*parts, strict=True)
+    if size.is_Add:
+        result = sum(lows), sum(highs)
+    elif size.is_Mul:
+        result = _product(parts)
+    elif size.is_Pow:
+        result = _product([parts[0] if size.exp > 0 else _inverse(*parts[0])] * abs(int(size.exp)))
+    elif isinstance(size, _Broadcast):
+        result = (max(lows) if min(lows) > 0 else 0), (max(highs) if all(highs) else 0)
+    else:
+        result = size.compute(*lows), size.compute(*highs)
+    known[size] = result
+    return result
+
+
+def _product(factors: Iterable[Span]) -> Span:
+    result: Span = (1, 1)
+    for factor in factors:
+        corners = [a * b if a and b else 0 for a in result for b in factor]
+        result = min(corners), max(corners)
+    return result
+
+
+def _inverse(low: Number, high: Number) -> Span:
+    if low <= 0 <= high:
+        return -math.inf, math.inf
+    smaller, larger = (0 if isinstance(x, float) else 1 / Fraction(x) for x in (high, low))
+    return smaller, larger
+
+
+def largest(*factors: Size) -> Number:
+    """A limit on the product of factors that are never negative, wherever in the ranges it peaks.
+
+    Groups of factors with no unknown in common peak independently, so they are searched apart.
+    """
+    groups: list[tuple[set[Unknown], list[Size]]] = []
+    for factor in factors:
+        symbols, members = set(unknowns(factor)), [factor]
+        for group in [group for group in groups if group[0] & symbols]:
+            groups.remove(group)
+            symbols |= group[0]
+            members += group[1]
+        groups.append((symbols, members))
+    peaks = [_peak(members, symbols) for symbols, members in groups]
+    return _product((peak, peak) for peak in peaks)[1]
+
+
+def _peak(
+    factors: list[Size],
+    symbols: set[Unknown],
+    splits: int = _MOST_SPLITS,
+    enough: Number = math.inf,
+) -> Number:
+    """A limit on the product of `max(factor, 0)`; a rough one, if the product is over `enough`.
+
+    Branch and bound: halve the box with the highest limit, until a corner reaches that limit.
+    """
+
+    def limit(box: Mapping[Unknown, Span]) -> Number:
+        highs = [max(span(factor, box)[1], 0) for factor in factors]
+        return _product((high, high) for high in highs)[1]
+
+    ordered = sorted(symbols, key=lambda symbol: symbol.dummy_index)
+    box = {s: (s.low, s.high) for s in ordered if s.high - s.low < math.inf}
+    tie = itertools.count(0, -1)  # among equals, the newest and so the smallest box goes first
+    boxes = [(-limit(box), next(tie), box)]
+    reached: Number = 0
+    for _ in range(splits):
+        negated, _, box = boxes[0]
+        for end in (0, 1):
+            reached = max(reached, limit({s: (ends[end], ends[end]) for s, ends in box.items()}))
+        if reached >= -negated or reached > enough:
+            break
+        heapq.heappop(boxes)
+        widest = max(box, key=lambda s: (box[s][1] - box[s][0]) / (s.high - s.low + 1))
+        low, high = box[widest]
+        middle = (low + high) // 2
+        for half in ({**box, widest: (low, middle)}, {**box, widest: (middle + 1, high)}):
+            heapq.heappush(boxes, (-limit(half), next(tie), half))
+    return -boxes[0][0]
+
+
+def simplify(size: Size) -> Size:
+    """The normal form: expanded, and a Python int if it can have only one whole value."""
+    if isinstance(size, int):
+        return size
+    size = size if size.is_Atom else sympy.expand(size)
+    low, high = span(size)
+    if low != high or isinstance(low, float):
+        return size
+    return int(low) if low.denominator == 1 else exact(low)
+
+
+def exact(number: Number) -> Size:
+    return sympy.Rational(*number.as_integer_ratio())
+
+
+def is_unwieldy(size: Size) -> bool:
+    """Whether to go on with a name for `size`, before a long chain makes it grow exponentially."""
+    terms = itertools.islice(sympy.preorder_traversal(size), _MOST_TERMS, None)
+    return not isinstance(size, int) and next(terms, None) is not None
+
+
+def _is_whole(size: Size) -> bool:
+    if isinstance(size, int | Unknown | _Floor | _Broadcast) or size.is_Integer:
+        return True
+    if size.is_Pow:
+        return bool(size.exp > 0) and _is_whole(size.base)
+    closed = size.is_Add or size.is_Mul or isinstance(size, _Min | _Max)
+    return closed and all(map(_is_whole, size.args))
+
+
+def at_most(a: Size, b: Size) -> bool:
+    """True only if `a <= b` throughout the ranges."""
+    return (
+        (isinstance(a, _Min) and any(at_most(part, b) for part in a.args))
+        or (isinstance(b, _Max) and any(at_most(a, part) for part in b.args))
+        or _is_never_positive(simplify(a - b))
+    )
+
+
+@functools.lru_cache(4096)  # ranges only ever narrow, so a proof stays true
+def _is_never_positive(size: Size) -> bool:
+    return _peak([size], unknowns(size), _MOST_SPLITS // 8, enough=0) == 0
+
+
+def _apply(function: Any, *arguments: Size) -> Size:
+    return simplify(function(*sympy.ordered(map(sympy.sympify, arguments))))
+
+
+def minimum(a: Size, b: Size) -> Size:
+    return simplify(a if at_most(a, b) else b if at_most(b, a) else _apply(_Min, a, b))
+
+
+def maximum(a: Size, b: Size) -> Size:
+    return simplify(b if at_most(a, b) else a if at_most(b, a) else _apply(_Max, a, b))
+
+
+def clamp(size: Size, low: Size, high: Size) -> Size:
+    return minimum(maximum(size, low), high)
+
+
+def floor(size: Size) -> Size:
+    size = simplify(size)
+    if _is_whole(size):
+        return size
+    # With the whole terms taken out, equal sizes that were reached differently look the same.
+    whole = sum(term for term in sympy.Add.make_args(size) if _is_whole(term))
+    whole += math.floor((size - whole).as_coeff_Add()[0])
+    return simplify(whole + _apply(_Floor, size - whole))
+
+
+def ceil(size: Size) -> Size:
+    return simplify(-floor(-size))
+
+
+def truncate(size: Size) -> Size:
+    if _is_whole(size := simplify(size)):
+        return size
+    return simplify(floor(maximum(size, 0)) - floor(maximum(-size, 0)))
+
+
+def quotient(a: Size, b: Size) -> Size:
+    """`a / b`, not rounded."""
+    ratio = sympy.sympify(a) / b
+    return simplify(ratio if isinstance(b, int) else sympy.cancel(ratio))
+
+
+def floor_divide(a: Size, b: Size) -> Size:
+    """`a // b` for a divisor that is positive in any run that succeeds."""
+    ratio = quotient(a, b) if b != 0 else 0
+    return ratio if _is_whole(ratio) else floor(quotient(a, maximum(b, 1)))
+
+
+def ceil_divide(a: Size, b: Size) -> Size:
+    return floor_divide(a + b - 1, b)
+
+
+def less(a: Size, b: Size) -> Size:
+    """1 where `a < b`, else 0."""
+    return clamp(ceil(b - a), 0, 1)
+
+
+def equal(a: Size, b: Size) -> Size:
+    return simplify(1 - less(a, b) - less(b, a))
+
+
+def select(condition: Size, a: Size, b: Size) -> Size:
+    return simplify(b + condition * (a - b))
+
+
+def square_root(size: Size) -> Size:
+    return _apply(_Sqrt, size)
+
+
+def to_float(size: Size, bits: int) -> Size:
+    """`size` rounded as a float32 or float64 rounds it: 0.7f * 10 is 7, though 0.7f < 0.7."""
+    size = sympy.sympify(simplify(size))
+    function, digits = (_Float32, 24) if bits == 32 else (_Float64, 53)
+    denominator = size.as_content_primitive()[0].q
+    scaled = simplify(size * denominator)
+    low, high = span(scaled)
+    fits = _is_whole(scaled) and max(-low, high) <= 2**digits
+    return simplify(size) if fits and denominator.bit_count() == 1 else _apply(function, size)
+
+
+def broadcast(*sizes: Size) -> Size:
+    """The length that these lengths broadcast to, in any run that succeeds."""
+    parts = dict.fromkeys(
+        part for size in sizes for part in (size.args if isinstance(size, _Broadcast) else [size])
+    )
+    parts.pop(1, None)
+    fixed = [part for part in parts if isinstance(part, int)]
+    if len(fixed) > 1:
+        raise ValueError(f"lengths {fixed[0]} and {fixed[1]} do not broadcast")
+    if fixed or len(parts) < 2:
+        return next(iter(fixed or parts), 1)
+    never_one = [part for part in parts if span(part)[0] > 1]
+    if never_one:
+        return never_one[0]
+    if all(span(part)[0] == 1 for part in parts):
+        for part in parts:
+            if all(at_most(other, part) for other in parts):
+                return part
+    return _apply(_Broadcast, *parts)

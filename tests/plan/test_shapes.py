@@ -1,0 +1,154 @@
+"""Each size is exactly the largest that onnxruntime produces, over every shape in the bounds."""
+
+from contextlib import suppress
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from arena.plan import plan
+from arena.plan._kernels import KERNEL_ERRORS
+from tests.plan.support import assert_same, every_shape, feeds_for, parse, reference, run, values
+
+END = 2**63 - 1
+CONSTANTS = {
+    **{f"c{n}": [n] for n in range(13)},
+    **{f"m{n}": [-n] for n in range(1, 5)},
+    "end": [END],
+    "zero": 0,
+    "one": 1,
+    "three": 3,
+    "back": -2,
+}
+LENGTH = "s = Shape<start=0, end=1>(x) n = Squeeze(s)"
+
+
+def assert_exact(inputs, nodes, bounds, opset=20, outputs="float y", **constants):
+    """Returns how many of the shapes were valid."""
+    model = parse(f"({inputs}) => ({outputs}) {{ {nodes} }}", opset, **CONSTANTS, **constants)
+    for output in model.graph.outputs:
+        output.shape = None
+    session, planned = reference(model), plan(model, bounds)
+    seen = []
+    for lengths in every_shape(bounds):
+        feeds, expected = feeds_for(model, **lengths), None
+        with suppress(*KERNEL_ERRORS):
+            expected = session.run(None, feeds)
+        if expected is not None:
+            assert_same(run(planned, feeds), expected)
+            seen.append(expected[0].nbytes)
+    assert not any(step.is_measured for step in planned._program.steps)
+    if seen and "y" in planned.offsets:
+        assert values(planned)["y"]["size"] == max(seen)
+    return len(seen)
+
+
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        f"{LENGTH} k = Sub(c12, s) y = ConstantOfShape(k)",
+        f"{LENGTH} k = Sub(c12, s) t = Concat<axis=0>(s, k) y = ConstantOfShape(t)",
+        f"{LENGTH} k = Mod(s, c5) y = Tile(x, k)",
+        f"{LENGTH} k = Sub(s, c7) a = Abs(k) y = ConstantOfShape(a)",
+        f"{LENGTH} k = Sub(c3, s) q = Div(k, c2) a = Add(q, c6) y = ConstantOfShape(a)",
+        f"{LENGTH} b = Less(s, c4) k = Where(b, c12, s) y = ConstantOfShape(k)",
+        f"{LENGTH} b = Cast<to=9>(s) i = Cast<to=7>(b) k = Sub(c1, i) y = ConstantOfShape(k)",
+        f"{LENGTH} k = Clip(s, one, three) p = Pow(k, c2) y = ConstantOfShape(p)",
+        f"{LENGTH} f = Cast<to=1>(s) r = Sqrt(f) k = Cast<to=7>(r) y = ConstantOfShape(k)",
+        f"{LENGTH} k = Sub(c12, s) p = Concat<axis=0>(c0, k) y = Pad(x, p)",
+        f"{LENGTH} k = Neg(s) y = Slice(x, k, m1)",
+        f"{LENGTH} k = Sub(s, c5) y = Slice(x, k, end)",
+        f"{LENGTH} r = Range(n, three, back) y = Cast<to=1>(r)",
+        f"{LENGTH} r = Range(one, n, three) y = Cast<to=1>(r)",
+        f"{LENGTH} k = Min(s, c4) y, i = TopK(x, k)",
+        f"{LENGTH} t = Concat<axis=0>(s, c3) p = ReduceProd(t) y = ConstantOfShape(p)",
+        "n = Size(x) k = Unsqueeze(n, c0) y = Tile(x, k)",
+        "a = Concat<axis=0>(x, x, x) t = Concat<axis=0>(m1, c3) r = Reshape(a, t) y = Neg(r)",
+        "a, y = Split<num_outputs=2>(x)",
+        "a = Slice(x, c1, end) b = Slice(x, c0, m1) y = Sub(a, b)",
+    ],
+)
+def test_sizes_computed_from_a_length(nodes):
+    assert assert_exact("float[n] x", nodes, {"n": (0, 12)}) >= 10
+
+
+@pytest.mark.parametrize(
+    ("inputs", "nodes"),
+    [
+        ("float[a] x, float[b] w", "y = Add(x, w)"),
+        ("float[a] x, float[b] w", "s = Shape(w) e = Expand(x, s) y = Neg(e)"),
+        ("float[a, 2, 3] x, float[b, 3, 1] w", "y = MatMul(x, w)"),
+        ("float[a, b] x, float[b] w", "y = MatMul(x, w)"),
+        ("float[a, 2] x, float[b, 2] w", "y = Gemm<transB=1>(x, w)"),
+        ("float[a, 2] x, float[b, 2] w", 'y = Einsum<equation="ij,kj->ki">(x, w)'),
+        ("float[a, 2] x, float[b, 3] w", 'y = Einsum<equation="...j,...i">(x, w)'),
+        ("float[a, 2] x, float[b, 2] w", "y = Concat<axis=0>(x, w)"),
+        ("float[a, b, 2] x", "f = Flatten<axis=2>(x) y = Neg(f)"),
+        ("float[a, b, 2] x", "t = Concat<axis=0>(c0, m1) f = Reshape(x, t) y = Neg(f)"),
+        ("float[a, 4, b, 2] x", "y = DepthToSpace<blocksize=2>(x)"),
+        ("float[a, b, 4] x", "y = com.microsoft.BiasGelu(x, bias)"),
+    ],
+)
+def test_sizes_from_two_independent_lengths(inputs, nodes):
+    bias = np.ones(4, np.float32)
+    assert assert_exact(inputs, nodes, {"a": (1, 3), "b": (1, 3)}, bias=bias) >= 7
+
+
+def test_an_empty_operand_broadcasts_to_empty():
+    assert assert_exact("float[a] x, float[b] w", "y = Mul(x, w)", {"a": (0, 2), "b": (0, 1)}) == 5
+
+
+@pytest.mark.parametrize("scale", [0.1, 0.7, 1 / 3, 1.1, 2.0])
+def test_float_scales_round_as_float32_does(scale):
+    assert assert_exact("float[1, n] x", "y = Resize(x, , k)", {"n": (10, 40)}, k=[1.0, scale])
+    nodes = "s = Shape(x) f = Cast<to=1>(s) g = Mul(f, k) h = Floor(g) t = Cast<to=7>(h)"
+    assert assert_exact("float[n] x", f"{nodes} y = ConstantOfShape(t)", {"n": (1, 40)}, k=scale)
+
+
+@pytest.mark.parametrize("policy", ["not_larger", "not_smaller"])
+def test_resize_keeps_the_aspect_ratio(policy):
+    nodes = f'y = Resize<keep_aspect_ratio_policy="{policy}">(x, , , k)'
+    assert assert_exact("float[h, w] x", nodes, {"h": (2, 7), "w": (2, 7)}, k=[9, 6]) == 36
+
+
+@pytest.mark.parametrize(
+    "nodes", ["y = DFT<onesided=1>(x)", "y = DFT(x, three)", "y = STFT(x, three, , four)"]
+)
+def test_signals(nodes):
+    assert assert_exact("float[1, n, 1] x", nodes, {"n": (4, 12)}, four=4) == 9
+
+
+def test_old_opsets_give_arguments_as_attributes():
+    nodes = """a = Slice<starts=[1], ends=[-1]>(x) b = Pad<pads=[2, 3]>(a)
+        c, d = Split(b) e = Unsqueeze<axes=[0]>(c) f = Squeeze<axes=[0]>(e) y, i = TopK<k=2>(f)"""
+    assert assert_exact("float[n] x", nodes, {"n": (3, 9)}, opset=9) >= 4
+
+
+INDEX = st.sampled_from([*range(-7, 8), END, -END - 1, 2**31 - 1])
+
+
+@settings(max_examples=60)
+@given(INDEX, INDEX, st.sampled_from([-3, -1, 1, 2]))
+def test_any_slice(start, stop, stride):
+    constants = {"a": [start], "b": [stop], "k": [stride]}
+    assert assert_exact("float[n] x", "y = Slice(x, a, b, c0, k)", {"n": (0, 9)}, **constants)
+
+
+@settings(max_examples=120)
+@given(
+    st.sampled_from(["Conv", "ConvTranspose", "MaxPool", "AveragePool"]),
+    st.tuples(st.integers(1, 3), st.integers(1, 3), st.integers(1, 2), st.integers(0, 1)),
+    st.sampled_from(["VALID", "SAME_UPPER", "SAME_LOWER", (0, 0), (1, 0), (1, 1), (0, 2)]),
+)
+def test_any_window(op, numbers, padding):
+    kernel, stride, dilation, ceil_mode = numbers
+    options = [f"kernel_shape=[{kernel}], strides=[{stride}], dilations=[{dilation}]"]
+    if isinstance(padding, str):
+        options.append(f'auto_pad="{padding}"')
+    else:
+        options.append(f"pads={[min(pad, kernel - 1) for pad in padding]}")
+    if "Pool" in op:
+        options.append(f"ceil_mode={ceil_mode}")
+    nodes = f"y = {op}<{', '.join(options)}>({'x' if 'Pool' in op else 'x, w'})"
+    assert_exact("float[1, 1, n] x", nodes, {"n": (1, 10)}, w=np.ones((1, 1, kernel), np.float32))
