@@ -1,0 +1,41 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN = $(VENV)/bin
+BUILD_INPUTS = pyproject.toml setup.py $(shell find csrc -name '*.[ch]' -o -name '*.py')
+
+.PHONY: demo test test-tools lint bench dist clean
+
+# make demo MODEL=path/to/model.onnx
+demo: $(VENV)/has-onnx
+	$(BIN)/python examples/demo.py $(if $(MODEL),"$(MODEL)")
+
+test: $(VENV)/has-test
+	$(BIN)/python -m pytest -q -n auto --dist worksteal -m "not ci"
+
+# The tests that download models, or need the programs in .ci/packages.
+test-tools: $(VENV)/has-test
+	$(BIN)/python -m pytest -q -n auto --dist worksteal -m ci
+
+lint: $(VENV)/has-lint
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+
+# make bench ONLY="speed onnx" FLAMEGRAPH=folder
+bench: $(VENV)/has-bench
+	$(BIN)/python -m benchmarks --write $(if $(FLAMEGRAPH),--flamegraph "$(FLAMEGRAPH)") $(ONLY)
+
+dist: $(VENV)/has-test
+	$(BIN)/python -m build
+
+clean:
+	rm -rf build dist *.egg-info $(VENV)
+	find arena -name '*.so' -delete
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+# Builds the C core in place, and installs one extra.
+$(VENV)/has-%: $(BUILD_INPUTS) | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check --no-compile --editable ".[$*]"
+	touch $@
