@@ -21,8 +21,9 @@ from numpy.typing import NDArray
 import arena
 from arena import FormatError
 from arena._host.files import StrPath
-from arena.onnx import _wire
-from arena.onnx._external import DataFiles, impostor
+from arena._host.impostors import impostor
+from arena.onnx import _cycles, _wire
+from arena.onnx._external import DataFiles
 from arena.onnx._model import Origin, set_origin
 from arena.onnx._serde import SMALL, TYPED_FIELDS, deserialize
 from arena.onnx._tensor import BlobTensor, storage
@@ -51,6 +52,7 @@ def load(ctx: arena.Context, path: StrPath) -> ir.Model:
             model = _Loader(ctx, path, file.fileno()).load()
         except FormatError as error:
             raise FormatError(f"{path}: {error}") from error.__cause__
+        _cycles.count_graph(len(model.graph) + len(model.graph.initializers))
         ctx.commit(checkpoint)
     return model
 
@@ -67,6 +69,7 @@ class _Loader:
         self._cut: list[_wire.Field] = []
         self._small: dict[object, arena.Blob] = {}  # A graph repeats the same few numbers.
 
+    @_cycles.paused()
     def load(self) -> ir.Model:
         if not stat.S_ISREG(self._status.st_mode):
             raise FormatError("is a pipe or a device, which cannot be mapped. Save it to a file.")

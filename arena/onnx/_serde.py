@@ -11,7 +11,7 @@ import onnx
 import onnx_ir as ir
 
 import arena
-from arena.onnx import _extras
+from arena.onnx import _cycles, _extras
 from arena.onnx._tensor import BlobTensor, hollow
 
 _Attribute = onnx.AttributeProto
@@ -98,6 +98,7 @@ def _check_defined(graph: ir.Graph) -> None:
             raise arena.FormatError(f"its graph is not valid: nothing defines {value.name!r}")
 
 
+@_cycles.paused()
 def serialize(model: ir.Model) -> tuple[onnx.ModelProto, list[Weight]]:
     """The message of `model` without its tensors' bytes, and those bytes. Reads no blob."""
     try:

@@ -1,7 +1,9 @@
 import copy
+import gc
 import os
 import pickle
 import re
+import weakref
 
 import numpy as np
 import onnx
@@ -265,6 +267,17 @@ def test_a_blob_inside_a_plain_tensor_is_kept_too(ctx, tmp_path):
     model.graph.initializers["w0"].const_value = ir.Tensor(blob, ir.DataType.FLOAT)
     ctx.gc([model])
     assert blob.alive
+
+
+def test_dropped_graphs_do_not_pile_up(ctx, tmp_path):
+    path, marks = write(dense(layers=100), tmp_path / "m.onnx"), weakref.WeakSet()
+    for _ in range(16):
+        model = load(ctx, path)
+        model.graph.meta["mark"] = mark = type("Mark", (), {})()
+        marks.add(mark)
+        gc.collect(1)  # Makes it old, as any work on it would.
+        assert len(marks) <= 6
+    assert gc.isenabled()
 
 
 def test_a_deep_copy_shares_the_blobs_and_not_the_graph(ctx, tmp_path):
