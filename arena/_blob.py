@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NoReturn, Protocol, Self, SupportsIndex, 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from arena import _reading, _recipes
+from arena import _lending, _reading, _recipes, _streaming
 from arena._arguments import ShapeLike, as_size
 from arena._heap import Array, Bytes
 from arena._operators import LAYOUT_FUNCTIONS, REDUCTIONS, Operators, call_on_views
@@ -93,15 +93,15 @@ class Blob(Handle, Operators):
     def chunks(self) -> Iterator[Bytes]:
         """The C-order bytes as successive read-only arrays of at most 4 MiB."""
         source_of(self)
-        return _reading.chunks(self._context._heap, self)
+        return _streaming.chunks(self._context._heap, self)
 
     def write_to(self, file: _File | int, offset: int) -> None:
         """Stream the C-order bytes to `offset` of a file, leaving its position alone.
 
-        Mapped bytes are copied by the kernel. The file must be seekable and not in append mode.
+        Faster than writing `chunks()`, since a transpose can go in blocks and not in C order.
         """
         descriptor = file if isinstance(file, int) else file.fileno()
-        _reading.write_to(self._context._heap, self, descriptor, as_size(operator.index(offset)))
+        _streaming.write_to(self._context._heap, self, descriptor, as_size(operator.index(offset)))
 
     def materialize(self) -> Blob:
         """The stored, uniqued blob with this value. It keeps no operands."""
@@ -118,7 +118,7 @@ class Blob(Handle, Operators):
 
         The buffer does not keep them. Once the blob is freed, reading the buffer faults.
         """
-        return _reading.lend(self._context._heap, self._context._store.registry, self)
+        return _lending.lend(self._context._heap, self._context._store.registry, self)
 
     @property
     def T(self) -> Blob:

@@ -77,7 +77,10 @@ class _Memory:
 
 def expose(address: int, size: int, owner: object, *, writable: bool = False) -> Bytes:
     """An array over bytes that are valid for as long as `owner` exists."""
-    return np.asarray(_Memory(address, size, owner, writable))
+    memory = _Memory(address, size, owner, writable)
+    array = np.asarray(memory)
+    del memory.__array_interface__  # a host may keep a hundred thousand lent buffers
+    return array
 
 
 def address_of(array: Array) -> int:
@@ -262,17 +265,21 @@ def select(
     return Selection(ffi.gc(ffi.new("arena_selection *", fields), lambda _: fields))
 
 
+@functools.lru_cache(16)
+def select_run(size: int) -> Selection:
+    return select(size)
+
+
 def read_memory(address: int, to: int, selection: Selection) -> None:
     lib.arena_read_memory(_pointer(address), _pointer(to), selection)
 
 
-def read_file(descriptor: int, offset: int, to: int, selection: Selection) -> None:
-    """Raises EOFError if the file ends early."""
+def read_file(descriptor: int, offset: int, to: int, selection: Selection) -> bool:
+    """False if the file ends early."""
     status = lib.arena_read_file(descriptor, offset, _pointer(to), selection)
-    if status == lib.ARENA_SHORT_FILE:
-        raise EOFError
-    if status:
+    if status not in (lib.ARENA_OK, lib.ARENA_SHORT_FILE):
         raise OSError(-status, os.strerror(-status))
+    return not status
 
 
 def rest_file_pages(address: int, size: int) -> None:

@@ -4,15 +4,10 @@ import errno
 import os
 import stat
 import weakref
-from collections.abc import Iterator
-from contextlib import contextmanager
 
 from arena import _heap
 from arena._errors import FormatError
 from arena._heap import Bytes, Heap, Lease, Selection
-
-# What copy_file_range answers where the kernel or a file system cannot do the copy itself.
-_NO_KERNEL_COPY = (errno.EXDEV, errno.EINVAL, errno.ENOSYS, errno.EOPNOTSUPP, errno.EPERM)
 
 
 def _version(status: os.stat_result) -> tuple[int, ...]:
@@ -34,51 +29,27 @@ class MappedFile:
         self._mapping: weakref.ref[Lease] | None = None
 
     def read(self, offset: int, to: int, selection: Selection) -> None:
-        with self._unchanged():
-            _heap.read_file(self._descriptor, offset, to, selection)
+        # The check comes last, since only then does it cover a change during the read.
+        self._check(is_whole=_heap.read_file(self._descriptor, offset, to, selection))
 
     def view(self, offset: int, size: int) -> Bytes:
-        with self._unchanged():
-            mapping = self._mapping() if self._mapping else None
-            if mapping is None:
-                mapping = self._heap.draft_file(self._descriptor, 0, self.size)
-                self._mapping = weakref.ref(mapping)
+        self._check()
+        mapping = self._mapping() if self._mapping else None
+        if mapping is None:
+            mapping = self._heap.draft_file(self._descriptor, 0, self.size)
+            self._mapping = weakref.ref(mapping)
         address = mapping.address + offset
         return _heap.expose(address, size, _TouchedPages(mapping, address, size))
 
     def map_alone(self, offset: int, size: int) -> Lease:
         """A mapping of just this range, which can be lent and taken away on its own."""
-        with self._unchanged():
-            return self._heap.draft_file(self._descriptor, offset, size)
+        self._check()
+        return self._heap.draft_file(self._descriptor, offset, size)
 
-    def copy_to(self, target: int, position: int, offset: int, size: int) -> bool:
-        """Let the kernel copy a range into another file. False if it cannot."""
-        with self._unchanged():
-            done = 0
-            while done < size:
-                try:
-                    count = os.copy_file_range(
-                        self._descriptor, target, size - done, offset + done, position + done
-                    )
-                except OSError as error:
-                    if error.errno not in _NO_KERNEL_COPY:
-                        raise
-                    return False
-                if count == 0:
-                    return False
-                done += count
-        return True
-
-    @contextmanager
-    def _unchanged(self) -> Iterator[None]:
-        """Checks after the read, since only that covers a change in the middle of it."""
-        try:
-            yield
-            unchanged = _version(os.fstat(self._descriptor)) == self.version
-        except EOFError:
-            unchanged = False
-        if not unchanged:
-            how = "cut short" if os.fstat(self._descriptor).st_size < self.size else "rewritten"
+    def _check(self, *, is_whole: bool = True) -> None:
+        status = os.fstat(self._descriptor)
+        if not is_whole or _version(status) != self.version:
+            how = "cut short" if status.st_size < self.size else "rewritten"
             raise FormatError(
                 f"{self.path!r} was {how} after it was mapped, so its blobs cannot be read. "
                 "Load it again. To replace a mapped file safely, rename a new one over it."

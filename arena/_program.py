@@ -90,12 +90,14 @@ def _remap(layout: Layout, positions: Array, *, out: Array) -> None:
         out += digits * stride
 
 
-def _read_mapped(source: Mapped, offset: int, to: int, selection: Selection) -> None:
-    source.file.read(source.offset + offset, to, selection)
-
-
-def _read_adopted(source: Adopted, offset: int, to: int, selection: Selection) -> None:
-    _heap.read_memory(_heap.address_of(source.array) + offset, to, selection)
+def reader(heap: Heap, blob: Handle, source: Stored | Mapped | Adopted) -> Read:
+    if isinstance(source, Stored):
+        return functools.partial(heap.read, blob._id)
+    if isinstance(source, Mapped):
+        return lambda offset, to, selection: source.file.read(source.offset + offset, to, selection)
+    return lambda offset, to, selection: _heap.read_memory(
+        _heap.address_of(source.array) + offset, to, selection
+    )
 
 
 # The items of a blob that a step needs: linear in the loops, or listed by another step.
@@ -159,14 +161,9 @@ class _Compiler:
 
     def _load(self, step: Step, blob: Handle, source: Stored | Mapped | Adopted, use: Use) -> None:
         in_bytes = Layout((math.prod(blob._shape),), 0, (blob._dtype.itemsize,))
-        read: Read
         if isinstance(source, Adopted):
             in_bytes = simplified(blob._shape, 0, source.array.strides)
-            read = functools.partial(_read_adopted, source)
-        elif isinstance(source, Mapped):
-            read = functools.partial(_read_mapped, source)
-        else:
-            read = functools.partial(self._heap.read, blob._id)
+        read = reader(self._heap, blob, source)
         use = self._through(in_bytes, use)
         if isinstance(use, Access):
             step.action = Load(read, use)

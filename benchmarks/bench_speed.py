@@ -48,7 +48,7 @@ def put():
 
 @benchmark
 def lazy_reads():
-    """`numpy()` of a lazy float32 blob. Copies of 8 MiB and more use a second thread."""
+    """`numpy()` of a lazy float32 blob. Large reads use a second thread."""
     ctx = arena.Context()
     for what, shape, axes, targets in [
         ("Transposed 4096x4096", (4096, 4096), (1, 0), (1.5, 1 / 6)),

@@ -142,6 +142,11 @@ def test_write_to_a_full_disk_raises(ctx):
     assert caught.value.errno == errno.ENOSPC
 
 
+def test_write_to_refuses_a_file_that_would_ignore_the_offset(ctx, tmp_path):
+    with open(tmp_path / "out", "ab") as file, pytest.raises(ValueError, match="append mode"):
+        ctx.put(1).write_to(file, 0)
+
+
 def test_on_free_runs_once_after_the_blob_and_its_last_view(ctx):
     array, calls = np.arange(4), []
     view = ctx.adopt(array, lambda: calls.append(ctx.put(1)))[1:].numpy()
