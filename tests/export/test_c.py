@@ -186,9 +186,10 @@ def test_the_real_dlpack_header_may_come_before_or_after(folder, compiler, ours_
     real.write_text(Path("/usr/include/dlpack/dlpack.h").read_text())
     includes = [f'#include "{place}"\n', '#include "weights.h"\n'][:: -1 if ours_first else 1]
     main = "".join(includes) + "DLManagedTensor managed;\n" + DUMP
-    # Without __has_include the system's copy stays unseen, as on a machine that has none.
-    unseen = ["-U__has_include", "-w"] if place.startswith("vendor") else []
-    assert_holds(dumped(build(folder, main, *unseen, compiler=compiler)), ARRAYS)
+    if place.startswith("vendor"):  # Hide the system's copy, as on a machine that has none.
+        header = folder / "weights.h"
+        header.write_text(header.read_text().replace('"dlpack/dlpack.h"', '"absent.h"'))
+    assert_holds(dumped(build(folder, main, compiler=compiler)), ARRAYS)
 
 
 @pytest.mark.ci
