@@ -9,7 +9,6 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from arena.onnx._fold.data import FLOATS, Data, Type, everywhere, type_of
@@ -71,22 +70,21 @@ def _power(a: Data, b: Data) -> Data:
 
 
 def _clip(x: Data, min: Any = None, max: Any = None) -> Data:
-    limits: Any = np.iinfo(x.dtype) if _is_integer(x) else ml_dtypes.finfo(x.dtype)
+    limits = type_of(x.dtype)
     low = np.asarray(limits.min if min is None else min, x.dtype).reshape(())
     high = np.asarray(limits.max if max is None else max, x.dtype).reshape(())
     return np.minimum(np.maximum(x, low), high)
 
 
 def _cast(x: Data, *, to: int, saturate: int = 1, round_mode: str = "up") -> Data:
-    if to not in TYPES:  # The other attributes are for such types.
-        return NotImplemented
-    dtype = Type(to).numpy()
-    if type_of(x.dtype) in FLOATS and dtype.kind in "iu":
-        low, high = np.iinfo(dtype).min, np.iinfo(dtype).max + 1
+    target = Type(to)
+    dtype = target.numpy()
+    if type_of(x.dtype) in FLOATS and target.is_integer():
+        low, high = target.min, target.max + 1
         whole = np.trunc(x.astype(np.float64))
         if not everywhere(lambda part: (part >= float(low)) & (part < float(high)), whole):
             raise ValueError(f"a value does not fit in {dtype}")
-    return x.astype(dtype)
+    return x.astype(dtype) if target in TYPES else NotImplemented  # The rest saturate or round.
 
 
 def _dequantize(x: Data, scale: Data, zero: Data = None, *, axis: int = 1) -> Data:

@@ -52,7 +52,7 @@ class Frame:
         return self._values[value] if value.data is None else value.operand()
 
     def _bound(self, op: Op) -> Op:
-        if op.schema:
+        if op.schema or op.is_unknown:
             return op
         op = copy.copy(op)
         attrs = (

@@ -51,7 +51,7 @@ def steps(op: Op, operands: Sequence[Data], results: Sequence[tuple[int, ...]]) 
     if op.type in _PRODUCTS:
         extra = result * shapes[0][-1]
     elif op.type == "Gemm":
-        extra = result * shapes[0][0 if op.attrs.get("transA") else 1]
+        extra = result * shapes[0][0 if op.attrs.get("transA") else -1]
     elif op.type in _SECOND_FACTOR:
         extra = result * math.prod(shapes[_SECOND_FACTOR[op.type]][1:])
     elif op.type == "ConvTranspose":

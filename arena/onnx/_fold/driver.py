@@ -89,7 +89,7 @@ def _read(ctx: arena.Context, model: ir.Model, *, keep_constant_nodes: bool) -> 
         pass
 
     def sort() -> None:
-        for graph in (model.graph, *model.functions.values()):
+        for graph in (model.graph, *(function.graph for function in model.functions.values())):
             graph.sort()
 
     try:

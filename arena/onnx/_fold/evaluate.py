@@ -105,10 +105,7 @@ class Evaluator:
         if kind in control.CONTAINERS:
             return [self._settled(control.CONTAINERS[kind](*operands, **op.attrs))]
         if kind == "Constant":
-            data = literal(*next(iter(op.attrs.items())))
-            if data is None:
-                raise Refusal("unsupported", "its value is sparse or opaque")
-            return [self._settled(data)]
+            return [self._settled(literal(*next(iter(op.attrs.items()))))]
         if not op.schema or op.bodies:
             raise Refusal("unsupported", f"what {op.type} computes is not known")
         if kind in ("Shape", "Size"):
@@ -128,7 +125,9 @@ class Evaluator:
         if len(shapes) < len(facts):
             self._check_unsized(op, facts)
         nbytes = sum(bytes_for(*pair) for pair in tensors)
-        nbytes += sum(bytes_for(t, s) for t, s in facts if t and s in shapes)  # type: ignore[arg-type]
+        nbytes += sum(
+            bytes_for(t or Type.INT64, s) for (t, _), s in zip(facts, shapes, strict=False)
+        )
         is_big = any(math.prod(s) > SMALL for s in (*shapes, *(s for _, s in tensors)))
         fits_blobs = all(t != Type.STRING and bits_of(t) >= 8 for t, _ in tensors)
 
@@ -253,7 +252,7 @@ def _known(x: Data) -> Value:
 
 
 def _range(start: Array, limit: Array, delta: Array) -> Array:
-    return np.arange(start.item(), limit.item(), delta.item(), start.dtype)
+    return np.arange(start.item(), limit.item(), delta.item(), dtype=start.dtype)
 
 
 def _check_finite(op: Op, operands: Sequence[Data], results: Sequence[Data], judge: Judge) -> None:
@@ -262,6 +261,8 @@ def _check_finite(op: Op, operands: Sequence[Data], results: Sequence[Data], jud
     ):
         return
     given = [np.array([x for x in op.attrs.values() if type(x) is float]), *operands]
+    if any(x is not None and 0 in describe(x)[1] for x in operands):
+        return  # The largest of no numbers is defined to be an infinity.
     if all(x is None or (describe(x)[0] != Type.STRING and is_finite(x)) for x in given):
         raise Refusal("non-finite", NON_FINITE)
 

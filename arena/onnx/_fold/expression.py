@@ -71,7 +71,7 @@ class Expression:
                 known = self._compute(stored)
                 planned = stored
                 stored, left, growth = self._plan()
-                if stored.keys() <= planned.keys() & known.keys():
+                if stored and stored.keys() <= planned.keys() & known.keys():
                     self._ctx.commit(checkpoint)
                     for value in stored:
                         value.become(known[value])
@@ -146,10 +146,8 @@ class Expression:
                 barred[op] = None
             elif op in self._failed:
                 barred[op] = self._failed[op]
-            elif op.kind == "DequantizeLinear" and op.type not in self._judge.policy.force:
-                # Runtimes look for this node in front of an operator, to run that in integers.
-                if _widens(op) or op.result.uses > op.result.is_output:
-                    barred[op] = Refusal("quantised", "quantised weights stay quantised")
+            elif _marks_quantisation(op) and op.type not in self._judge.policy.force:
+                barred[op] = Refusal("quantised", "quantised weights stay quantised")
         return {value: self._sizes[value] - part for value, part in share.items()}, barred
 
     def _compute(self, wanted: dict[Value, None]) -> dict[Value, Data]:
@@ -228,6 +226,11 @@ class Expression:
 def _is_stored_blob(data: Data) -> bool:
     blob = getattr(data, "blob", data)
     return isinstance(blob, arena.Blob) and not blob.operands
+
+
+def _marks_quantisation(op: Op) -> bool:
+    """Runtimes look for this node in front of an operator, to run that in integers."""
+    return op.kind == "DequantizeLinear" and (_widens(op) or op.result.uses > op.result.is_output)
 
 
 def _widens(op: Op) -> bool:

@@ -10,6 +10,7 @@ import arena
 from arena._host.folding import Judge, Refusal
 from arena.onnx._fold.data import FLOATS, Array, Data, Type, bytes_of, is_finite, read, to_blob
 from arena.onnx._fold.graph import TINY, Body, Op, Value
+from arena.onnx._fold.rules import absorb_transposes
 from arena.onnx._fold.shapes import broadcast
 
 _LAYERS = ("Conv", "ConvTranspose", "Gemm")
@@ -65,7 +66,7 @@ def _fused(op: Op, ctx: arena.Context, judge: Judge) -> bool:
     if bias:
         offset = read(bias.operand()).astype(np.float64) * layer.attrs.get("beta", 1.0)
         offset = offset * (1 if scale is None else scale) + (0 if shift is None else shift)
-    new_bias = None if offset is None else np.asarray(offset).astype(dtype)
+    new_bias: Data = None if offset is None else np.asarray(offset).astype(dtype)
 
     replaced = [*parameters, *filter(None, [bias, None if scale is None else weight])]
     growth = bytes_of(new_bias) + (0 if scale is None else bytes_of(weight.data))
@@ -75,7 +76,7 @@ def _fused(op: Op, ctx: arena.Context, judge: Judge) -> bool:
 
     with ctx.speculate() as checkpoint:
         new_weight = None if scale is None else _scaled(layer, weight.operand(), scale)
-        if not (is_finite(new_bias) and is_finite(new_weight)):
+        if not (is_finite(new_bias) and (scale is None or _stays_finite(new_weight, scale))):
             raise Refusal("non-finite", f"the fused weights would not be finite in {dtype}")
         if new_bias is not None and new_bias.nbytes > 1 << 16:
             new_bias = to_blob(ctx, new_bias)
@@ -159,6 +160,12 @@ def _scaled(layer: Op, weight: Data, scale: Array) -> Data:
     return product if product.shape == shape else product.reshape(shape)
 
 
+def _stays_finite(scaled: Data, scale: Array) -> bool:
+    """A big weight is read only if one below 2**111 could overflow: no network has a larger."""
+    is_safe = scaled.dtype != np.float16 and np.abs(scale).max() <= 2**16
+    return bool(is_safe and isinstance(scaled, arena.Blob)) or is_finite(scaled)
+
+
 def _became_gemm(product: Op, op: Op, parameters: list[Value], judge: Judge) -> bool:
     """A product of two matrices and the bias that is added to it are one Gemm."""
     x = product.result
@@ -173,5 +180,6 @@ def _became_gemm(product: Op, op: Op, parameters: list[Value], judge: Judge) -> 
     if any(v.producer and v.producer.type == "DequantizeLinear" for v in product.reads):
         return False  # Runtimes know a quantised MatMul better than a quantised Gemm.
     product.rewrite("Gemm", [*product.inputs, parameters[0]])
+    absorb_transposes(product)
     _take_over(x, op.result)
     return True

@@ -12,6 +12,7 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
+import numpy as np
 import onnx
 import onnx_ir as ir
 
@@ -120,7 +121,16 @@ class Op:
 
     __slots__ = (
         *("attrs", "bodies", "callee", "captures", "domain", "inputs", "node", "opset"),
-        *("outputs", "pending", "refusal", "rewritten", "schema", "type"),
+        *(
+            "is_skipped",
+            "is_unknown",
+            "outputs",
+            "pending",
+            "refusal",
+            "rewritten",
+            "schema",
+            "type",
+        ),
     )
 
     def __init__(
@@ -141,6 +151,8 @@ class Op:
         self.captures: Sequence[Value] = ()  # What its bodies read from outside.
         self.callee: Body | None = None
         self.pending = False  # Its results are constant, but not yet judged or computed.
+        self.is_unknown = False  # It is neither a valid standard node nor a call.
+        self.is_skipped = False
         self.rewritten = False
         self.refusal: Refusal | None = None
         for value in outputs:
@@ -183,15 +195,17 @@ class Op:
     def is_foreign(self) -> bool:
         """Whether it may do anything at all, so that even an unused one must stay."""
         if self.callee or self.bodies:
-            inner = [self.callee] if self.callee else self.bodies
-            if any(body.has_foreign for body in inner):
-                return True
-        return not (self.schema or self.callee or schema_of(self.type, self.domain, self.opset))
+            return self.is_unknown or any(body.has_foreign for body in self._inner)
+        return self.is_unknown
+
+    @property
+    def _inner(self) -> Sequence[Body]:
+        return [self.callee, *self.bodies] if self.callee else self.bodies
 
     @property
     def is_random(self) -> bool:
         if self.callee or self.bodies:
-            return any(body.has_random for body in ([self.callee] if self.callee else self.bodies))
+            return any(body.has_random for body in self._inner)
         if self.type != "Dropout":
             return self.type in _RANDOM
         if self.opset < 7:
@@ -275,8 +289,12 @@ def attribute_key(op: Op) -> tuple[Any, ...]:
 def _exact(value: Any) -> Any:
     if type(value) is tuple:
         return tuple(map(_exact, value))
-    if hasattr(value, "tobytes"):
-        return value.dtype, tuple(value.shape), value.tobytes()
+    if isinstance(value, np.ndarray):
+        return (
+            value.dtype,
+            value.shape,
+            tuple(value.flat) if value.dtype == object else value.tobytes(),
+        )
     return repr(value) if type(value) is float else value
 
 
@@ -289,10 +307,10 @@ def node_proto(op: Op) -> onnx.NodeProto:
         input=[f"i{index}" if value else "" for index, value in enumerate(op.inputs)],
         output=[f"o{index}" if value else "" for index, value in enumerate(op.outputs)],
     )
-    declared = op.schema.attributes
+    declared: Any = op.schema.attributes
     for name, value in op.attrs.items():
-        if hasattr(value, "tobytes"):
+        if hasattr(value, "dtype"):
             value = onnx.numpy_helper.from_array(read(value))
-        kind: Any = int(declared[name].type)
+        kind = declared[name].type.value
         node.attribute.append(onnx.helper.make_attribute(name, value, attr_type=kind))
     return node

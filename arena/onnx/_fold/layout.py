@@ -170,8 +170,9 @@ def _concat(*parts: Data, axis: int = 1) -> Data:
     if len(parts) <= 4 and all(part.shape == first.shape for part in parts):
         # A few equal parts, such as queries, keys and values, are a choice along a new axis.
         which = np.arange(len(parts)).reshape(-1, *[1] * (len(after) + 1))
-        joined, *others = (to_blob(ctx, part)[_along(axis, None)] for part in parts)
-        for index, part in enumerate(others, 1):
+        layers: list[Data] = [to_blob(ctx, part)[_along(axis, None)] for part in parts]
+        joined = layers[0]
+        for index, part in enumerate(layers[1:], 1):
             joined = np.where(which == index, part, joined)
         return joined.reshape(shape)
 

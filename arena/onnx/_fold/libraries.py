@@ -7,6 +7,7 @@ only when a node needs them.
 
 from __future__ import annotations
 
+import re
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -34,16 +35,16 @@ _TOLERANCE = {Type.FLOAT16: 4e-3, Type.BFLOAT16: 3e-2}
 def compute(
     op: Op, operands: Sequence[Array | None], steps: int, afford_reference: Callable[[], None]
 ) -> list[Array]:
-    """The results that `op` names. `afford_reference` may refuse the slow way, if it comes to it."""
+    """The results that `op` names. `afford_reference` may refuse the slow way."""
     try:
         node = node_proto(op)
         feeds = {f"i{i}": _decoded(x) for i, x in enumerate(operands) if x is not None}
     except (KeyError, TypeError, ValueError) as error:
         raise Refusal("unsupported", f"its attributes or strings are unusual: {error}") from None
     runtime = _run_onnxruntime(op, node, feeds)
-    if runtime is not None and steps > _CHECKED_STEPS:
+    if runtime is not None and steps > _CHECKED_STEPS and not _is_disputed(op):
         return runtime
-    if runtime is None:
+    if runtime is None or steps > _CHECKED_STEPS:
         afford_reference()
     reference = _run_reference(op, node, feeds)
     if reference is None:
@@ -54,6 +55,13 @@ def compute(
     if witness and not all(map(_agree, reference, witness)):
         raise Refusal("undefined", "onnxruntime and onnx.reference give different results")
     return reference
+
+
+def _is_disputed(op: Op) -> bool:
+    """Where onnxruntime is known to depart from the specification, it is always checked."""
+    if op.type == "Attention":
+        return bool(op.attrs.get("is_causal"))
+    return op.type == "AveragePool" and bool(op.attrs.get("ceil_mode") or "dilations" in op.attrs)
 
 
 def _decoded(x: Array) -> Array:
@@ -107,6 +115,7 @@ def _run_onnxruntime(op: Op, node: onnx.NodeProto, feeds: dict[str, Array]) -> l
         return _arrays(session.run(None, feeds))
     except Exception as error:
         cause = str(error).rpartition("Status Message: ")[2].strip().partition("\n")[0]
+        cause = re.sub(r"^/\S+:\d+ .*\) (const )?(\[with .*?\] )?", "", cause)  # Its C++ source.
         raise Refusal("undefined", f"onnxruntime fails on it: {cause}") from None
 
 

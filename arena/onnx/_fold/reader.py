@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import graphlib
 from collections.abc import Mapping
 from typing import Any
@@ -11,7 +12,7 @@ import onnx_ir as ir
 
 import arena
 from arena.onnx._fold.data import Data, encoded, from_tensor, read
-from arena.onnx._fold.graph import Body, Op, Reference, Value
+from arena.onnx._fold.graph import Body, Op, Reference, Value, schema_of
 from arena.onnx._fold.shapes import declared_dtype, declared_shape
 
 MAX_NESTING = 64
@@ -25,12 +26,10 @@ class Unsorted(Exception):
 
 
 def literal(name: str, value: Any) -> Data:
-    """The value of a `Constant` with this attribute; None for a sparse or an opaque one."""
+    """The value of a `Constant` with this attribute."""
     if name == "value":
-        return value if hasattr(value, "dtype") else None
-    dtype = _LITERALS.get(name.removeprefix("value_").removesuffix("s"))
-    if dtype is None or name.endswith("s") != (type(value) is tuple):
-        return None
+        return value
+    dtype = _LITERALS[name.removeprefix("value_").removesuffix("s")]
     return encoded(np.array(value, object)) if dtype is object else np.array(value, dtype)
 
 
@@ -162,14 +161,15 @@ class Program:
         op = Op(node.op_type, inputs, outputs, opset, domain=domain, node=node)
         op.attrs, op.bodies = attrs, bodies
         op.callee = self.functions.get(node.op_identifier()) if self.functions else None
-        if op.callee or not is_bound:
+        op.is_unknown = not (op.callee or _is_valid(op, node))
+        if op.callee or op.is_unknown or not is_bound:
             op.schema = None
-        if op.kind == "Constant" and len(attrs) == len(outputs) == 1 and outputs[0]:
-            data = literal(*next(iter(attrs.items())))
-            if data is not None and not self._keep_constant_nodes:
-                outputs[0].become(data).tensor = node.attributes.get_tensor("value")
-                return
-        if op.kind == "ConstantOfShape" and hasattr(attrs.get("value"), "dtype"):
+        if op.kind == "Constant" and len(attrs) == 1 and not self._keep_constant_nodes:
+            op.result.become(literal(*next(iter(attrs.items()))))
+            if "value" in attrs:
+                op.result.tensor = node.attributes["value"].value
+            return
+        if op.kind == "ConstantOfShape" and "value" in attrs:
             attrs["value"] = read(attrs["value"])
         body.ops.append(op)
 
@@ -179,6 +179,33 @@ class Program:
         if attribute.type == _Kind.TYPE_PROTO:
             return repr(attribute.value)
         return attribute.value
+
+
+def _is_valid(op: Op, node: ir.Node) -> bool:
+    """Whether a node has the form that its schema asks for, which the passes then rely on."""
+    if op.schema is None or not any(op.outputs):
+        return False
+    kinds, required, is_optional, inputs, outputs = _form(op.type, op.domain, op.opset)
+    if len(op.inputs) not in inputs or len(op.outputs) not in outputs or required - op.attrs.keys():
+        return False
+    absent = (index for index, value in enumerate(op.inputs) if value is None)
+    if None in op.inputs and not all(is_optional[min(i, len(is_optional) - 1)] for i in absent):
+        return False
+    return not op.attrs or all(kinds.get(name) == a.type for name, a in node.attributes.items())
+
+
+@functools.lru_cache(maxsize=4096)
+def _form(
+    kind: str, domain: str, opset: int
+) -> tuple[dict[str, int], set[str], list[bool], range, range]:
+    schema: Any = schema_of(kind, domain, opset)
+    return (
+        {name: attribute.type.value for name, attribute in schema.attributes.items()},
+        {name for name, attribute in schema.attributes.items() if attribute.required},
+        [formal.option == schema.FormalParameterOption.Optional for formal in schema.inputs],
+        range(schema.min_input, schema.max_input + 1),
+        range(schema.min_output, schema.max_output + 1),
+    )
 
 
 def _callees(root: Body) -> set[Body]:

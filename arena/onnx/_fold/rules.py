@@ -10,6 +10,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from arena.onnx._fold.arithmetic import TYPES
 from arena.onnx._fold.data import FLOATS, Array, Type, is_float
 from arena.onnx._fold.graph import Dim, Op, Value
 from arena.onnx._fold.shapes import entries
@@ -20,7 +21,9 @@ Rule: TypeAlias = Callable[[Op, Value, Constant], Value | None]
 
 def _made_by(value: Value, *kinds: str) -> Op | None:
     op = value.producer
-    return op if op and op.kind in kinds and not op.pending and not op.refusal else None
+    return (
+        op if op and op.kind in kinds and not (op.pending or op.refusal or op.is_skipped) else None
+    )
 
 
 def _keeps_shape(op: Op, x: Value) -> bool:
@@ -40,9 +43,21 @@ def _dropout(op: Op, x: Value, constant: Constant) -> Value | None:
 
 
 def _cast(op: Op, x: Value, constant: Constant) -> Value | None:
+    if first := _made_by(x, "Cast"):
+        origin = first.reads[0].current()
+        if origin.dtype == op.attrs.get("to") and _holds(x.dtype, origin.dtype):
+            return origin
     # A cast to float8 saturates infinities, even those of its own type.
     is_plain = x.dtype in FLOATS or not is_float(x.dtype)
     return x if x.dtype is not None and x.dtype == op.attrs.get("to") and is_plain else None
+
+
+def _holds(wide: Type | None, narrow: Type | None) -> bool:
+    """Whether one type has every value of another."""
+    if wide is None or narrow is None or not TYPES.issuperset([wide, narrow]):
+        return False
+    is_wider = wide.bitwidth > narrow.bitwidth or narrow == Type.BOOL
+    return is_wider and np.can_cast(narrow.numpy(), wide.numpy())
 
 
 def _cast_like(op: Op, x: Value, constant: Constant) -> Value | None:
@@ -74,8 +89,6 @@ def _neutral(element: float, *, commutes: bool) -> Rule:
 
 
 def _where(op: Op, mask: Value, constant: Constant) -> Value | None:
-    if len(op.reads) != 3:
-        return None
     _, a, b = op.reads
     if negation := _made_by(mask, "Not"):
         op.rewrite("Where", [negation.reads[0].current(), b, a])
@@ -167,14 +180,14 @@ def _transpose(op: Op, x: Value, constant: Constant) -> Value | None:
     return None
 
 
-def _gemm(op: Op, x: Value, constant: Constant) -> Value | None:
+def absorb_transposes(op: Op, *_: object) -> None:
+    """Gemm can transpose its factors itself."""
     for index, flag in enumerate(["transA", "transB"]):
         factor = op.input(index)
         first = factor and _made_by(factor, "Transpose")
         if first and _permutation(first) == [1, 0]:
             op.inputs[index] = first.reads[0].current()
             op.rewrite("Gemm", op.inputs, **op.attrs | {flag: int(not op.attrs.get(flag))})
-    return None
 
 
 def _conv(op: Op, x: Value, constant: Constant) -> Value | None:
@@ -208,7 +221,7 @@ RULES: dict[str, Rule] = {
     "Conv": _conv,
     "Div": _neutral(1, commutes=False),
     "Dropout": _dropout,
-    "Gemm": _gemm,
+    "Gemm": absorb_transposes,
     "Identity": _identity,
     "Mul": _neutral(1, commutes=True),
     "Pad": _pad,

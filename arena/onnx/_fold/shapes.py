@@ -97,16 +97,16 @@ class Inference:
         """The type and shape of each output of a standard operator with these inputs."""
         rule = _RULES.get(op.kind)
         if rule and op.opset >= 7 and len(op.outputs) == 1 and inputs and None not in inputs:
-            facts = rule(op, *inputs) if len(inputs) in _ARITY.get(op.type, (2,)) else None
+            facts = rule(op, *inputs)
             if facts:
                 return [facts]
 
         symbols: dict[Dim, str] = {}
-        operands = [value and _signature(op, value, symbols) for value in inputs]
+        operands = [_signature(op, value, symbols) if value else None for value in inputs]
         key = op.type, op.domain, op.opset, attribute_key(op), *map(bool, op.outputs), *operands
         answer = self._answers.get(key)
         if answer is None:
-            answer = self._answers[key] = _ask_onnx(op, inputs, operands)
+            answer = self._answers[key] = _ask_onnx(op, operands)
         dims = {name: dim for dim, name in symbols.items()}
         return [
             (
@@ -119,9 +119,11 @@ class Inference:
 
 def _signature(op: Op, value: Value, symbols: dict[Dim, str]) -> tuple[Any, ...]:
     """All that onnx is told about an operand, with unknown lengths numbered as they come."""
-    shape = value.shape and tuple(
-        d if type(d) is int else symbols.setdefault(d, f"d{len(symbols)}") for d in value.shape
+    dims = (
+        d if type(d) is int else symbols.setdefault(d, f"d{len(symbols)}")
+        for d in value.shape or ()
     )
+    shape = None if value.shape is None else tuple(dims)
     may_be_read = value.dtype in (Type.INT64, Type.INT32) or op.type in _READS_FLOATS
     if may_be_read and value.is_small and len(shape or ()) < 2 and value.dtype != Type.STRING:
         return value.dtype, shape, value.operand().tobytes()
@@ -129,7 +131,7 @@ def _signature(op: Op, value: Value, symbols: dict[Dim, str]) -> tuple[Any, ...]
 
 
 def _ask_onnx(
-    op: Op, inputs: Sequence[Value | None], operands: Sequence[tuple[Any, ...] | None]
+    op: Op, operands: Sequence[tuple[Any, ...] | None]
 ) -> list[tuple[Type | None, tuple[Any, ...] | None]]:
     assert op.schema
     nothing: list[Any] = [(None, None)] * len(op.outputs)
@@ -145,8 +147,6 @@ def _ask_onnx(
     opsets = [onnx.helper.make_opsetid(op.domain, op.opset)]
     try:
         node = node_proto(op)
-        for index, value in enumerate(inputs):
-            node.input[index] = f"i{index}" if value else ""
         if op.schema.has_type_and_shape_inference_function:
             found = onnx.shape_inference.infer_node_outputs(
                 op.schema, node, types, constants, opset_imports=opsets
@@ -236,6 +236,10 @@ def _arithmetic(op: Op, a: Value, b: Value) -> Facts | None:
     return (a.dtype, broadcast([a.shape, b.shape])) if a.dtype == b.dtype else None
 
 
+def _like_first(op: Op, x: Value, *others: Value) -> Facts | None:
+    return (x.dtype, x.shape) if x.data is None else None  # Let onnx check what will be computed.
+
+
 def _comparison(op: Op, a: Value, b: Value) -> Facts | None:
     return (Type.BOOL, broadcast([a.shape, b.shape])) if a.dtype == b.dtype else None
 
@@ -309,7 +313,7 @@ def _quotient(whole: Shape | None, part: Sequence[Dim]) -> Dim:
 
 
 def _slice(op: Op, x: Value, *bounds: Value) -> Facts | None:
-    axes: Any = entries(bounds[2])
+    axes: Any = entries(bounds[2]) if len(bounds) > 2 else None
     if not x.shape or axes is None or bounds[2].data is None:
         return None
     if all(value.data is not None for value in bounds):
@@ -322,6 +326,8 @@ _RULES: dict[str, Callable[..., Facts | None]] = {
     **dict.fromkeys(_ARITHMETIC, _arithmetic),
     **dict.fromkeys(["Equal", "Less", "Greater", "LessOrEqual", "GreaterOrEqual"], _comparison),
     **dict.fromkeys(["And", "Or", "Xor"], _comparison),
+    **dict.fromkeys(["BatchNormalization", "LayerNormalization", "Softmax"], _like_first),
+    **dict.fromkeys(["Erf", "Identity", "Relu", "Sigmoid", "Sqrt", "Tanh"], _like_first),
     "ConstantOfShape": _constant_of_shape,
     "Expand": _expand,
     "MatMul": _matmul,
@@ -330,4 +336,3 @@ _RULES: dict[str, Callable[..., Facts | None]] = {
     "Slice": _slice,
     "Where": _where,
 }
-_ARITY = {"ConstantOfShape": (1,), "Range": (3,), "Slice": (4, 5), "Where": (3,)}

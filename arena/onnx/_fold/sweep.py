@@ -52,12 +52,14 @@ class Sweep:
             Sweep(inner, self._evaluate, self._advance).run()
         op.captures = [value.current() for value in op.captures]
         self._evaluate.inference.annotate(op)
-        if op.results and op.type not in self._judge.policy.skip:
-            if self._simplified(op) or self._repeats(op):
-                return False
-        if all(map(self._is_constant, op.reads)) and op.results:
+        op.is_skipped = op.type in self._judge.policy.skip
+        if not any(op.outputs):
+            return True
+        if not op.is_skipped and (self._simplified(op) or self._repeats(op)):
+            return False
+        if all(map(self._is_constant, op.reads)):
             return not self._folded(op)
-        return op.type in self._judge.policy.skip or not self._is_known_shape(op)
+        return op.is_skipped or not self._is_known_shape(op)
 
     def _is_constant(self, value: Value) -> bool:
         producer = value.producer
@@ -79,8 +81,6 @@ class Sweep:
     def _simplified(self, op: Op) -> bool:
         rule, x, result = RULES.get(op.kind), op.input(0), op.outputs[0]
         if not (rule and x and result) or any(value.uses for value in op.results[1:]):
-            return False
-        if op.node and op.node.device_configurations:
             return False
         same = rule(op, x, self._constant)
         if same is None:
@@ -116,10 +116,12 @@ class Sweep:
             self._judge.check_operator(op.type)
             if op.is_random:
                 raise Refusal("random", "it gives another result at each run")
-            if op.is_foreign or not (op.schema or op.callee):
-                raise Refusal("unsupported", f"what {op.type} computes is not known here")
-            if op.callee and any(type(value) is Reference for value in op.attrs.values()):
-                return False  # It passes on an attribute of its own caller.
+            if op.is_foreign:
+                raise Refusal(
+                    "unsupported", "it is no standard operator, or not a valid use of one"
+                )
+            if not op.schema and Reference in map(type, op.attrs.values()):
+                return False  # It differs from call to call.
             sizes = [None if v.dtype == Type.STRING else v.nbytes for v in op.results]
             is_tiny = all(size is not None and size <= TINY for size in sizes)
             is_plain = not (op.bodies or op.callee or op.type == "DequantizeLinear")

@@ -156,7 +156,10 @@ class Writer:
             if value.is_output and value.declared is not None:
                 source.type, source.shape = value.declared.type, value.declared.shape
             else:
-                source.type, source.shape = ir.TensorType(tensor.dtype), ir.Shape(tensor.shape.dims)
+                source.type, source.shape = (
+                    ir.TensorType(tensor.dtype),
+                    ir.Shape(tensor.shape.numpy()),
+                )
             if body.has_initializers:
                 source.const_value = tensor
                 initializers.append(source)
@@ -181,14 +184,10 @@ class Writer:
             for attribute in ir.convenience.convert_attributes(op.attrs):
                 node.attributes.add(attribute)
         for value, source in zip(op.outputs, node.outputs, strict=True):
-            if value and value.producer is op:
+            if value:
                 value.source = source
                 self._wear(value, names[value])
-            elif value:
-                # This result became a constant and took its name along, but another is in use.
-                source.const_value = None
-                source.name = self._unused_name(source.name or "unused")
-        _connect(node, [value and _source(value) for value in op.inputs])
+        _connect(node, [_source(value) if value else None for value in op.inputs])
         return node
 
     def _unused_name(self, stem: str) -> str:
@@ -216,7 +215,7 @@ class Writer:
 def _defined(body: Body) -> Iterator[Value]:
     yield from body.inputs
     yield from body.constants
-    yield from (v for op in body.ops for v in op.outputs if v and v.producer is op)
+    yield from (value for op in body.ops for value in op.outputs if value)
 
 
 def _source(value: Value) -> ir.Value:

@@ -1,0 +1,158 @@
+"""The ONNX folder: how much it folds, how it scales, and what it holds in memory."""
+
+import collections
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+
+import arena
+from benchmarks.harness import Figure, MiB, benchmark, command, isolated
+
+
+def through_arena(proto, folder):
+    import onnx
+
+    path = Path(folder, "model.onnx")
+    onnx.save(proto, path)
+    with arena.Context() as ctx:
+        model = arena.onnx.load(ctx, path)
+        arena.onnx.fold(model)
+        arena.onnx.save(model, path)
+    return onnx.load(path)
+
+
+def through_onnxscript(proto, folder):
+    import onnxscript.optimizer
+
+    return onnxscript.optimizer.optimize(proto, input_size_limit=2**62, output_size_limit=2**62)
+
+
+def verdicts(fold):
+    import logging
+    import warnings
+
+    from benchmarks import node_cases
+
+    logging.disable()
+    counts = collections.Counter()
+    with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(action="ignore"):
+        for case, proto in node_cases.cases():
+            try:
+                counts[node_cases.verdict(case, fold(proto, folder))] += 1
+            except Exception:
+                counts["wrong"] += 1
+    return counts
+
+
+@benchmark
+def node_tests():
+    """ONNX's own node tests with their inputs made constant, through load, fold and save. The
+    expanded float16 LogSoftmax cases are left out, and no absolute tolerance is below 1e-7.
+    """
+    ours, theirs = (isolated(verdicts, fold).result for fold in (through_arena, through_onnxscript))
+    share, peer_share = (100 * counts["right"] / counts.total() for counts in (ours, theirs))
+    yield Figure("Node tests folded right", share, "%", "onnxscript", peer_share, at_least=90)
+    wrong = ours["wrong"], "cases", "onnxscript", theirs["wrong"]
+    yield Figure("Node tests wrong or crashing", *wrong, at_most=0)
+
+
+def write_long_graph(path, nodes):
+    """Layers of ten nodes: constant arithmetic, shape arithmetic, a repeat, and nodes that stay."""
+    import onnx
+
+    layer = """
+        c{i} = Constant<value = float[1] {{{i}}}>()
+        k{i} = Add(c{i}, w)
+        n{i} = Neg(k{i})
+        a{i} = Mul(x{i}, n{i})
+        b{i} = Mul(x{i}, n{i})
+        s{i} = Shape(a{i})
+        r{i} = Reshape(b{i}, s{i})
+        d{i} = Add(r{i}, a{i})
+        e{i} = Identity(d{i})
+        x{j} = Tanh(e{i})"""
+    layers = nodes // 10
+    body = "".join(layer.format(i=i, j=i + 1) for i in range(layers))
+    model = onnx.parser.parse_model(f"""<ir_version: 10, opset_import: ["": 18]>
+        long (float[N,64] x0) => (float[N,64] x{layers}) {{ {body} }}""")
+    model.graph.initializer.append(onnx.numpy_helper.from_array(np.arange(64, dtype="f"), "w"))
+    onnx.save(model, path)
+
+
+def seconds_to_fold(path):
+    with arena.Context() as ctx:
+        model = arena.onnx.load(ctx, path)
+        start = time.perf_counter()
+        arena.onnx.fold(model)
+        return time.perf_counter() - start
+
+
+@benchmark
+def graph_scaling():
+    """The time of `fold` on a generated graph, against one of a tenth the size."""
+    seconds = []
+    with tempfile.TemporaryDirectory() as folder:
+        for nodes in 100_000, 10_000:
+            path = Path(folder, f"{nodes}.onnx")
+            write_long_graph(path, nodes)
+            seconds.append(min(isolated(seconds_to_fold, path).result for _ in range(2)))
+    yield Figure("Fold of 100,000 nodes", seconds[0], "s", "10,000 nodes", seconds[1], max_ratio=12)
+
+
+def write_huge_model(path):
+    """4 GiB of weights: one of 1 GiB, and 48 of 64 MiB. Each output is a sample of one fold."""
+    import onnx
+
+    calls = ["Transpose({})", "Softsign({})", "Mul({}, half)", "Softmax<axis=0>({})"]
+    shapes = [(16384, 16384)] + [(4096, 4096)] * 48
+    folds = ["Softsign({})", *(calls[i] if i < 4 else calls[0] for i in range(48))]
+    body = "".join(
+        f"f{i} = {call.format(f'w{i}')}  y{i} = Gather(f{i}, row) " for i, call in enumerate(folds)
+    )
+    outputs = ", ".join(f"float[N] y{i}" for i in range(len(folds)))
+    model = onnx.parser.parse_model(f"""<ir_version: 10, opset_import: ["": 18]>
+        huge (int64 row) => ({outputs}) <float half = {{0.5}}> {{ {body} }}""")
+    block = np.random.default_rng(0).standard_normal(MiB, np.float32)
+    with open(f"{path}.data", "wb") as data:
+        for i, shape in enumerate(shapes):
+            start = data.tell()
+            for part in range(shape[0] * shape[1] // block.size):
+                data.write(block + np.float32(i / 8 + part / 512))
+            tensor = model.graph.initializer.add(name=f"w{i}", data_type=1, dims=shape)
+            tensor.data_location = onnx.TensorProto.EXTERNAL
+            place = {
+                "location": f"{path.name}.data",
+                "offset": start,
+                "length": data.tell() - start,
+            }
+            for key, value in place.items():
+                tensor.external_data.add(key=key, value=str(value))
+    path.write_bytes(model.SerializeToString())
+
+
+def sample_outputs(path):
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    return np.concatenate(
+        onnxruntime.InferenceSession(path, options).run(None, {"row": np.array(-7)})
+    )
+
+
+@benchmark
+def fold_under_a_budget():
+    """`arena fold --budget 64MiB` with a spill folder, on 4 GiB of weights. The largest has 1 GiB
+    and goes through an operator that cannot be lazy. The outputs are checked in onnxruntime.
+    """
+    with tempfile.TemporaryDirectory() as folder:
+        source, target = Path(folder, "huge.onnx"), Path(folder, "folded.onnx")
+        write_huge_model(source)
+        options = "--budget", "64MiB", "--spill-dir", folder
+        run = command(sys.executable, "-m", "arena", "fold", source, "-o", target, *options)
+        expected, actual = (isolated(sample_outputs, path).result for path in (source, target))
+    np.testing.assert_allclose(actual, expected, rtol=1e-5)
+    yield Figure("Peak of `arena fold` on 4 GiB, budget 64 MiB", run.peak / MiB, "MiB", at_most=200)

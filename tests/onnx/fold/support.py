@@ -1,0 +1,113 @@
+"""Small models written as text, and a fold that is checked in onnxruntime."""
+
+import dataclasses
+from collections import Counter
+
+import numpy as np
+import onnx
+import onnxruntime
+from numpy.testing import assert_allclose, assert_array_equal
+from onnx import numpy_helper
+
+import arena
+
+
+def model(text, /, *, opset=18, ir_version=10, **constants):
+    """A model from the text of its graph and functions, with arrays as initializers."""
+    header = f'<ir_version: {ir_version}, opset_import: ["": {opset}, "local": 1]>'
+    proto = onnx.parser.parse_model(f"{header} main {text}")
+    proto.graph.initializer.extend(
+        numpy_helper.from_array(np.asarray(array), name) for name, array in constants.items()
+    )
+    return proto
+
+
+def normal(*shape, dtype=np.float32, seed=0):
+    return np.random.default_rng([seed, *shape]).standard_normal(shape).astype(dtype)
+
+
+def run(proto, feeds):
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.intra_op_num_threads = 1
+    options.log_severity_level = 4
+    return onnxruntime.InferenceSession(proto.SerializeToString(), options).run(None, feeds)
+
+
+def feeds_for(proto, length=2):
+    feeds = {}
+    stored = {tensor.name for tensor in proto.graph.initializer}
+    for seed, declared in enumerate(proto.graph.input):
+        tensor = declared.type.tensor_type
+        shape = [d.dim_value if d.HasField("dim_value") else length for d in tensor.shape.dim]
+        dtype = onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type)
+        if declared.name not in stored:
+            feeds[declared.name] = normal(*shape, dtype=dtype, seed=seed + 1)
+    return feeds
+
+
+def assert_same_outputs(before, after, feeds, tolerance=1e-4):
+    for expected, actual in zip(run(before, feeds), run(after, feeds), strict=True):
+        assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
+        if expected.dtype.kind == "f":
+            scale = np.abs(expected[np.isfinite(expected)]).max(initial=1)
+            assert_allclose(actual, expected, rtol=tolerance, atol=tolerance * scale)
+        else:
+            assert_array_equal(actual, expected)
+
+
+def nodes_of(graph):
+    for node in graph.node:
+        yield node
+        for attribute in node.attribute:
+            yield from nodes_of(attribute.g)
+
+
+@dataclasses.dataclass
+class Folded:
+    proto: onnx.ModelProto
+    report: arena.FoldReport
+
+    @property
+    def ops(self):
+        return [node.op_type for node in nodes_of(self.proto.graph)]
+
+    @property
+    def left(self):
+        return [(left.op, left.reason) for left in self.report.left]
+
+    def __getitem__(self, name):
+        return next(
+            numpy_helper.to_array(t) for t in self.proto.graph.initializer if t.name == name
+        )
+
+
+class Folder:
+    """Takes a model through load, fold and save, and checks what must always hold."""
+
+    def __init__(self, ctx, folder):
+        self.ctx, self.path = ctx, folder / "model.onnx"
+
+    def load(self, proto):
+        self.path.unlink(missing_ok=True)
+        onnx.save(proto, self.path)
+        return arena.onnx.load(self.ctx, self.path)
+
+    def proto(self, loaded):
+        arena.onnx.save(loaded, self.path)
+        return onnx.load(self.path)
+
+    def __call__(self, before, *, runs=True, tolerance=1e-4, **policy):
+        loaded = self.load(before)
+        report = arena.onnx.fold(loaded, arena.FoldPolicy(**policy))
+        self.ctx.gc([loaded])
+        after = self.proto(loaded)
+        onnx.checker.check_model(after)
+        assert [*after.graph.output] == [*before.graph.output]
+        if before.ir_version >= 4:
+            assert [*after.graph.input] == [*before.graph.input]
+        if not after.functions:
+            assert report.nodes_after == Counter(n.op_type for n in nodes_of(after.graph)).total()
+        if runs:
+            assert_same_outputs(before, after, feeds_for(before), tolerance)
+        return Folded(after, report)
