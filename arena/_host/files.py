@@ -143,6 +143,8 @@ def write_pieces(file: BinaryIO, pieces: Iterable[Piece], progress: Progress | N
     thread, which has ended when this returns or raises. `progress(done, total)` counts bytes,
     and is called on the caller's thread only.
     """
+    # The space is not reserved first, though that is quicker. ext4 would then no longer write
+    # the data ahead of the rename, and a power cut could leave zeros in place of the old file.
     file.flush()
     descriptor, start = file.fileno(), file.tell()
     small: deque[tuple[Piece, int]] = deque()

@@ -10,20 +10,15 @@ import os
 import signal
 import sys
 from collections.abc import Sequence
-from importlib import import_module
-from importlib.util import find_spec
 from typing import Any, NoReturn
 
 from arena import ArenaError
+from arena.cli import _export, _fold, _inspect, _plan
 from arena.cli._output import printable
 
 __all__ = ["main"]
 
-_COMMANDS = {
-    name: import_module(f"arena.cli._{name}")
-    for name in ("fold", "inspect", "export", "plan")
-    if find_spec(f"arena.cli._{name}")
-}
+_COMMANDS = {"fold": _fold, "inspect": _inspect, "export": _export, "plan": _plan}
 
 _EXAMPLES = """\
 examples:
