@@ -1,0 +1,57 @@
+"""Every way of installing gives a working `arena` outside the checkout."""
+
+import json
+import os
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+
+pytestmark = pytest.mark.ci
+
+ROOT = Path(__file__).parents[1]
+USE = """
+import arena, numpy as np
+ctx = arena.Context("64MiB")
+blobs = {"w": ctx.put(np.eye(3)).T * 2}
+arena.export.save_safetensors(blobs, "w.safetensors")
+assert arena.plan.pack([(0, 2, 64), (1, 3, 64)]).size == 128
+assert "site-packages" in arena.__file__
+"""
+
+
+def run(*command, cwd=None):
+    environment = {key: value for key, value in os.environ.items() if key != "PYTHONPATH"}
+    options = {"env": environment, "stdout": subprocess.PIPE, "text": True, "check": True}
+    return subprocess.run(command, cwd=cwd, **options).stdout
+
+
+def install_and_use(requirement, folder):
+    run(sys.executable, "-m", "venv", folder / "venv")
+    programs = folder / "venv" / "bin"
+    run(programs / "pip", "install", "--quiet", "--no-compile", requirement)
+    run(programs / "python", "-c", USE, cwd=folder)
+    export = ["export", "w.safetensors", "-o", "device", "--format", "c", "--json"]
+    assert json.loads(run(programs / "arena", *export, cwd=folder))
+    assert (folder / "device" / "weights.h").exists()
+    return programs
+
+
+def test_an_abi3_wheel_built_from_the_sdist(tmp_path):
+    run("git", "clone", "--quiet", ROOT, tmp_path / "clone")
+    run(sys.executable, "-m", "build", "--outdir", tmp_path, tmp_path / "clone")
+    (wheel,) = tmp_path.glob("tensor_arena-*-cp311-abi3-*.whl")
+    assert "arena/py.typed" in zipfile.ZipFile(wheel).namelist()
+    programs = install_and_use(wheel, tmp_path)
+
+    process = subprocess.run([programs / "arena", "inspect", "x.onnx"], capture_output=True)
+    assert process.returncode == 1 and b'pip install "tensor-arena[onnx]"' in process.stderr
+
+
+def test_an_install_from_git_with_an_extra(tmp_path):
+    programs = install_and_use(f"tensor-arena[onnx] @ git+{ROOT.as_uri()}", tmp_path)
+    assert "Every output matched" in run(
+        programs / "python", ROOT / "examples/demo.py", cwd=tmp_path
+    )
