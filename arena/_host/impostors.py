@@ -11,5 +11,7 @@ def impostor(head: bytes) -> str | None:
     if text.startswith((b"<!doctype", b"<html", b"<?xml", b"<head", b"<!--")):
         return "is a web page. Download the raw file, not the page that shows it."
     if head.startswith((b"PK\x03\x04", b"\x1f\x8b\x08")):
-        return "is an archive or a PyTorch checkpoint. Unpack it, or export it to ONNX or safetensors."
+        return (
+            "is an archive or a PyTorch checkpoint. Unpack it, or export it to ONNX or safetensors."
+        )
     return None
