@@ -139,18 +139,26 @@ class Blob(Handle, Operators):
     def __getitem__(self, key: object) -> Blob:
         return self._context._store.declare(*_recipes.index(self, key))
 
+    # Not np.power: for some exponents, NumPy's operator takes another ufunc with other results.
+    def __pow__(self, exponent: object) -> Blob:
+        return self._apply(operator.pow, (self, exponent), {})[0]
+
+    def __rpow__(self, base: object) -> Blob:
+        return self._apply(np.power, (base, self), {})[0]
+
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: object, **options: Any) -> Any:
         if method != "__call__" or ufunc.signature:
             self._refuse(f"np.{ufunc.__name__}" + ("" if ufunc.signature else f".{method}"))
         if unknown := options.keys() - _UFUNC_OPTIONS:
             raise TypeError(f"blobs are immutable, and take no {min(unknown)}= in a ufunc")
-        return self._apply(ufunc, inputs, options)
+        results = self._apply(ufunc, inputs, options)
+        return results if ufunc.nout > 1 else results[0]
 
     def __array_function__(
         self, function: Callable[..., Any], types: object, args: Any, kwargs: Any
     ) -> Any:
         if function is np.where and len(args) == 3:
-            return self._apply(function, args, {})
+            return self._apply(function, args, {})[0]
         if function in REDUCTIONS:
             self._refuse(f"np.{function.__name__}")
         if function in LAYOUT_FUNCTIONS:
@@ -159,18 +167,18 @@ class Blob(Handle, Operators):
 
     def _apply(
         self, function: Callable[..., Any], inputs: Sequence[object], options: dict[str, Any]
-    ) -> Blob | tuple[Blob, ...]:
+    ) -> tuple[Blob, ...]:
         store = self._context._store
         arguments = [self._as_argument(value) for value in inputs]
         operations = _recipes.elementwise(function, arguments, **options)
         if len(operations) == 1 and not any(isinstance(each, np.ndarray) for each in arguments):
-            return store.declare(*operations[0].of(arguments))
+            return (store.declare(*operations[0].of(arguments)),)
         # Several blobs are made here, and a failure must leave none of them.
         with store.speculate() as checkpoint:
             arguments = [store.put(a) if isinstance(a, np.ndarray) else a for a in arguments]
             results = tuple(store.declare(*operation.of(arguments)) for operation in operations)
             store.heap.commit(checkpoint)
-        return results[0] if len(results) == 1 else results
+        return results
 
     def _as_argument(self, value: object) -> object:
         if isinstance(value, Blob):

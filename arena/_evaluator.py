@@ -13,7 +13,7 @@ import numpy as np
 
 from arena import _heap
 from arena._access import Access, contiguous_strides, tile_shape, tiles
-from arena._heap import Array, Heap, Lease
+from arena._heap import LARGE, Array, Heap, Lease
 from arena._program import Compute, Load, Pick, Positions, Program, Read, Step
 from arena._recipes import convert
 from arena._sources import Shape
@@ -21,6 +21,7 @@ from arena._sources import Shape
 _REGISTER_BYTES = 512 << 10
 _ALL_REGISTERS_BYTES = 2 << 20
 _WINDOW_BYTES = 256 << 10
+_HUGE_PAGE = 2 << 20
 _ITEMS_FOR_TWO_THREADS = 2 << 20
 
 # Computes one step for the tile that starts at the given turn of the loops.
@@ -30,6 +31,14 @@ Task = Callable[[Shape], object]
 def share_of_budget(heap: Heap, wanted: int, parts: int) -> int:
     """Working memory shrinks with a small budget, so that streaming still fits."""
     return wanted if heap.budget is None else min(wanted, heap.budget // parts)
+
+
+def scratch(heap: Heap, size: int) -> Lease:
+    """Working memory. Clearing one huge page is quicker than faulting in an eighth of it."""
+    rounded = -(-size // _HUGE_PAGE) * _HUGE_PAGE
+    if size % _HUGE_PAGE > _HUGE_PAGE // 8 and rounded == share_of_budget(heap, rounded, 8):
+        size = rounded
+    return heap.draft(size, zeroed=size >= LARGE)  # which leaves large drafts untouched
 
 
 def evaluate(heap: Heap, program: Program, draft: Lease) -> None:
@@ -73,11 +82,7 @@ class Evaluator:
     def __init__(self, heap: Heap, program: Program) -> None:
         self.loops, self._steps = program
         self._result = self._steps[-1]
-        self.favoured = {
-            min((abs(stride), loop) for loop, stride in enumerate(strides) if stride)[1]
-            for step in self._steps
-            if isinstance(step.action, Load) and any(strides := step.action.access.strides)
-        }
+        self.favoured = {loop for step in self._steps for loop in _nearer_loop(step)}
         self._is_plain_copy = isinstance(self._result.action, Load)
         self._registers = {} if self._is_plain_copy else _assign_registers(self._steps)
         count = len(set(self._registers.values()))
@@ -87,7 +92,7 @@ class Evaluator:
         self._register_size = -(-self._capacity * item // 64) * 64
         window = min(share_of_budget(heap, _WINDOW_BYTES, 32), 16 * item * math.prod(self.loops))
 
-        self._scratch = heap.draft(count * self._register_size + window, zeroed=True)
+        self._scratch = scratch(heap, count * self._register_size + window)
         self._base = self._scratch.address
         self._window = (self._base + count * self._register_size, window)
         self._prepared: dict[Shape, tuple[list[Task], Shape]] = {}
@@ -169,6 +174,15 @@ class Evaluator:
                 if kernel is convert and (cast := _heap.vector_cast(values[step.inputs[0]], out)):
                     return lambda _: cast()
                 return lambda _: kernel(*bound, out=out)
+
+
+def _nearer_loop(step: Step) -> list[int]:
+    """The loop along which a transposed operand's items lie closest, if the step loads one."""
+    if not isinstance(step.action, Load):
+        return []
+    distances = [abs(stride) for stride in step.action.access.strides]
+    nearer = [distance for distance in distances if 0 < distance < distances[-1]]
+    return [distances.index(min(nearer))] if nearer else []
 
 
 def _assign_registers(steps: list[Step]) -> dict[Step, int]:

@@ -31,7 +31,6 @@ class Operators:
     __truediv__, __rtruediv__ = _both_ways(np.true_divide)
     __floordiv__, __rfloordiv__ = _both_ways(np.floor_divide)
     __mod__, __rmod__ = _both_ways(np.remainder)
-    __pow__, __rpow__ = _both_ways(np.power)
     __and__, __rand__ = _both_ways(np.bitwise_and)
     __or__, __ror__ = _both_ways(np.bitwise_or)
     __xor__, __rxor__ = _both_ways(np.bitwise_xor)

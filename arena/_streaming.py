@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from arena import _heap
 from arena._access import runs, tile_shape, tiles
-from arena._evaluator import Evaluator, share_of_budget
+from arena._evaluator import Evaluator, scratch, share_of_budget
 from arena._heap import Bytes, Heap
 from arena._program import reader
 from arena._reading import Run, borrow, existing_run, program_of, size_of
@@ -105,8 +105,9 @@ def _write_computed(heap: Heap, blob: Handle, descriptor: int, position: int) ->
     item = blob._dtype.itemsize
     with Evaluator(heap, program_of(heap, blob)) as evaluator:
         loops = evaluator.loops
-        block = tile_shape(loops, _chunk_items(heap, blob), evaluator.favoured)
-        with heap.draft(math.prod(block) * item) as draft:
+        items = _chunk_items(heap, blob) // (1 if evaluator.favoured else 2)
+        block = tile_shape(loops, items, evaluator.favoured)
+        with scratch(heap, math.prod(block) * item) as draft:
             buffer = _heap.expose(draft.address, math.prod(block) * item, draft)
             for corner, extent in tiles((0,) * len(loops), loops, block):
                 evaluator.fill(draft.address, corner, extent)

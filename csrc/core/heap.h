@@ -143,6 +143,7 @@ void table_squeeze(arena_heap *heap);
 int index_reserve(arena_heap *heap);
 void index_insert(arena_heap *heap, const Blob *blob);
 void index_remove(arena_heap *heap, const Blob *blob);
+void index_prefetch(const arena_heap *heap, const Blob *blob);
 void index_rebuild(arena_heap *heap);
 void index_free(Index *index);
 /* The next blob that may equal the given one, or NULL. `probe` starts at 0. */

@@ -47,6 +47,11 @@ void index_insert(arena_heap *heap, const Blob *blob) {
     place(&heap->index, entry_of(heap, blob));
 }
 
+void index_prefetch(const arena_heap *heap, const Blob *blob) {
+    if (heap->index.count)
+        __builtin_prefetch(&heap->index.entries[blob->hash & (heap->index.capacity - 1)]);
+}
+
 void index_remove(arena_heap *heap, const Blob *blob) {
     IndexEntry *entries = heap->index.entries, entry = entry_of(heap, blob);
     size_t mask = heap->index.capacity - 1, hole = entry.hash & mask;

@@ -1,6 +1,9 @@
 /* The death of blobs. Nothing here allocates, so freeing cannot fail halfway. */
 #include "core/heap.h"
 
+/* A large index misses the cache at every removal, unless the sweep asks this far ahead. */
+enum { LOOKAHEAD = 8 };
+
 /* What one call may free. */
 typedef struct {
     arena_fate fate;
@@ -48,7 +51,10 @@ static void free_if_doomed(arena_heap *heap, Blob *blob, Verdict verdict) {
 
 /* The youngest go first, which lets the top of the current slab come down. */
 static void free_doomed_in_table(arena_heap *heap, Verdict verdict) {
-    for (size_t i = heap->table.count; i--;) free_if_doomed(heap, &heap->table.items[i], verdict);
+    for (size_t i = heap->table.count; i--;) {
+        if (i >= LOOKAHEAD) index_prefetch(heap, &heap->table.items[i - LOOKAHEAD]);
+        free_if_doomed(heap, &heap->table.items[i], verdict);
+    }
 }
 
 void release_holds(arena_thread *thread, size_t start, arena_fate fate, uint64_t began) {

@@ -226,6 +226,14 @@ def test_array_operands_are_put_and_scalars_stay_scalars(ctx):
     assert (blob * np.float64(2)).dtype == "f8"
 
 
+@pytest.mark.parametrize("exponent", [2, 0.5, -1.0, 3])
+@pytest.mark.parametrize("dtype", ["?", "f2", "f4", "c8"])
+def test_the_power_operator_takes_numpys_short_cuts(ctx, dtype, exponent):
+    array = np.array([-0.0, -np.inf, 1.1, 3]).astype(dtype)
+    with np.errstate(all="ignore"):
+        assert_same_bits((ctx.put(array) ** exponent).numpy(), array**exponent)
+
+
 def test_where_and_ufuncs_with_two_results_are_lazy(ctx):
     blob = ctx.put(np.arange(-3, 4))
     quotient, remainder = np.divmod(blob, 2)
