@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import argparse
+import gc
+import importlib
+import sys
 import time
 from pathlib import Path
 from typing import Any
@@ -54,6 +57,7 @@ def add_parser(commands: Commands) -> None:
 
 def run(args: argparse.Namespace) -> None:
     start = time.perf_counter()
+    import_host()
     from arena._arguments import as_size
     from arena.onnx import fold, load, save, verify
     from arena.onnx._model import files_of, operators_named
@@ -89,6 +93,21 @@ def run(args: argparse.Namespace) -> None:
         print_json(summary)
     else:
         _print_summary(summary)
+
+
+def import_host() -> None:
+    """Import `arena.onnx` out of the cycle collector's sight.
+
+    It would walk those objects many times as they are made, and again at exit: a quarter of the
+    command's time.
+    """
+    if "arena.onnx" not in sys.modules:
+        gc.disable()
+        try:
+            importlib.import_module("arena.onnx")
+            gc.freeze()
+        finally:
+            gc.enable()
 
 
 def _words(options: list[str]) -> list[str]:

@@ -110,9 +110,11 @@ class _Loader:
         self._cut.append(field)
         return [note.SerializeToString()], note.ByteSize()
 
-    def _tensor(self, message: onnx.TensorProto) -> BlobTensor:
+    def _tensor(self, message: onnx.TensorProto) -> ir.TensorProtocol:
         try:
             dtype, shape = _describe(message)
+            if dtype == ir.DataType.STRING:
+                return _strings(message)
             blob = self._blob(message, dtype, *storage(dtype, shape))
         except FormatError as error:
             raise FormatError(f"tensor {message.name!r} {error}") from None
@@ -216,6 +218,13 @@ def _describe(message: onnx.TensorProto) -> tuple[ir.DataType, tuple[int, ...]]:
     if min(shape, default=0) < 0 or math.prod(filter(None, shape)) * itemsize >= 2**63:
         raise FormatError(f"has the impossible shape {list(shape)}")
     return dtype, shape
+
+
+def _strings(message: onnx.TensorProto) -> ir.TensorProtocol:
+    found, needed = len(message.string_data), math.prod(message.dims)
+    if found != needed or message.data_location == _Tensor.EXTERNAL:
+        raise FormatError(f"needs {needed} strings inside the model, and has {found}")
+    return ir.serde.deserialize_tensor(message)
 
 
 def _bytes_of(message: onnx.TensorProto) -> bytes:

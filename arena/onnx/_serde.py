@@ -50,21 +50,21 @@ def embed(weights: Iterable[Weight]) -> None:
 
 
 def deserialize(
-    proto: onnx.ModelProto, read_tensor: Callable[[onnx.TensorProto], BlobTensor]
+    proto: onnx.ModelProto, read_tensor: Callable[[onnx.TensorProto], ir.TensorProtocol]
 ) -> ir.Model:
-    """The model of `proto`, which is used up. Strings aside, `read_tensor` gives its tensors."""
+    """The model of `proto`, which is used up. `read_tensor` gives its tensors."""
     has_unknown_fields = _extras.has_unknown_fields(proto)
     # By the identity of a message, which holds for as long as something refers to it.
     messages = []
     extras: dict[int, list[_extras.Extra]] = {}
-    tensors: dict[int, BlobTensor] = {}
+    tensors: dict[int, ir.TensorProtocol] = {}
     for message in walk(proto):
         messages.append(message)
         if (taken := _extras.take_unsupported(message)) is not None:
             extras[id(message)] = taken
         if has_unknown_fields:
             extras.setdefault(id(message), []).extend(_extras.unknown_fields(message))
-        if isinstance(message, onnx.TensorProto) and message.data_type != message.STRING:
+        if isinstance(message, onnx.TensorProto):
             tensors[id(message)] = read_tensor(message)
             message.ClearField("data_location")
     # onnx_ir warns on stderr of the faults that are raised below, unless it has a handler.
@@ -77,10 +77,7 @@ def deserialize(
     finally:
         logger.removeHandler(handler)
 
-    def install(tensor: ir.TensorProtocol, message: onnx.TensorProto) -> ir.TensorProtocol:
-        return tensors.get(id(message), tensor)
-
-    for owner, message in _pairs(model, proto, install):
+    for owner, message in _pairs(model, proto, tensors):
         if isinstance(message, onnx.GraphProto | onnx.FunctionProto):
             _check_defined(owner)
         if extras.get(id(message)):
@@ -188,13 +185,11 @@ _HOLDERS = {
     _Attribute.GRAPHS: "graphs",
 }
 
-_Install = Callable[[ir.TensorProtocol, onnx.TensorProto], ir.TensorProtocol]
-
 
 def _pairs(
-    model: ir.Model, proto: onnx.ModelProto, install: _Install | None = None
+    model: ir.Model, proto: onnx.ModelProto, install: dict[int, ir.TensorProtocol] | None = None
 ) -> Iterator[tuple[Any, Any]]:
-    """Each object of `model` with its message. `install` gives a tensor to stand for each.
+    """Each object of `model` with its message. The tensors in `install` replace those there.
 
     A clone keeps the `meta` of graphs only, so they also stand for their model or function.
     """
@@ -211,7 +206,7 @@ def _pairs(
                     pending.extend(zip(values, held, strict=True))
                 else:
                     if install:
-                        values = list(map(install, values, held))
+                        values = [install[id(tensor)] for tensor in held]
                         attribute = owner.attributes[message.name] = ir.Attr(
                             attribute.name,
                             attribute.type,
@@ -240,7 +235,7 @@ def _pairs(
             infos += (*message.input, *message.output)
             for name, tensor in {t.name: t for t in message.initializer if t.name}.items():
                 value = graph.initializers[name]
-                if install and value.const_value is not None:
-                    value.const_value = install(value.const_value, tensor)
+                if install:
+                    value.const_value = install[id(tensor)]
                 yield value.const_value, tensor
         yield from ((values[info.name], info) for info in infos if info.name in values)

@@ -144,6 +144,7 @@ def test_a_pipe_is_refused_without_waiting_for_a_writer(ctx, tmp_path):
         ({"dims": [300], "int32_data": [1] * 300}, "not stored in int32_data"),
         ({"dims": [2**40], "data_type": 7, "int64_data": [1] * 300}, "too little data"),
         ({"dims": [299], "data_type": 7, "int64_data": [1] * 300}, "has 2400 bytes"),
+        ({"dims": [2], "data_type": 8, "string_data": [b"one"]}, "needs 2 strings"),
         ({"data_type": 0}, "unknown element type"),
         ({"data_type": 999}, "unknown element type"),
     ],
