@@ -10,6 +10,7 @@ import onnx_ir as ir
 import arena
 from arena._host.files import Progress
 from arena._host.folding import FoldPolicy, FoldReport, Judge
+from arena.onnx import _cycles
 from arena.onnx._fold.evaluate import Evaluator
 from arena.onnx._fold.expression import Expression, expressions
 from arena.onnx._fold.fuse import fuse
@@ -24,6 +25,7 @@ from arena.onnx._model import context_of
 _MAX_ROUNDS = 16
 
 
+@_cycles.paused()
 def fold(
     model: ir.Model, policy: FoldPolicy | None = None, *, progress: Progress | None = None
 ) -> FoldReport:
@@ -79,6 +81,7 @@ def fold(
     report.folded = before - after
     report.left = [op.refusal.of(op.type, op.name) for b in bodies for op in b.ops if op.refusal]
     report.nodes_after, report.bytes_after = after.total(), _stored_bytes(program)
+    program.let_go()
     return report
 
 

@@ -164,7 +164,8 @@ class Expression:
                 try:
                     results = self._evaluate(op, known, stored_bytes)
                 except Refusal as refusal:
-                    self._failed[op] = refusal
+                    # Without the traceback, whose frames hold the operands.
+                    self._failed[op] = Refusal(refusal.reason, refusal.detail)
                 else:
                     for value, data in zip(op.results, results, strict=True):
                         known[value] = data

@@ -6,7 +6,6 @@ import hashlib
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
-import arena
 from arena.onnx._fold.data import Type, pieces, read
 from arena.onnx._fold.graph import Body, Value
 
@@ -25,14 +24,22 @@ def merge_constants(body: Body, *, only_small: bool = False) -> None:
 
     A weight is read only as far as it takes to tell it from those of the same type and shape.
     """
-    values = (value for value in body.constants if not (value.is_output or value.successor))
-    groups = [[value for value in values if value.is_small or not only_small]]
+    distinct: dict[int, Value] = {}
+    for value in body.constants:
+        if not (value.is_output or value.successor) and (not only_small or value.is_small):
+            _merge(value, distinct.setdefault(id(value.data), value))
+    groups = [list(distinct.values())]
     for key in _kind, _sample, _digest:
         groups = [part for group in groups for part in _alike(group, key)]
     for first, *others in groups:
         for value in others:
-            value.yield_to(first)
-            first.copies += value.copies
+            _merge(value, first)
+
+
+def _merge(value: Value, first: Value) -> None:
+    if value is not first:
+        value.yield_to(first)
+        first.copies += value.copies
 
 
 def _alike(values: Iterable[Value], key: Callable[[Value], Hashable]) -> list[list[Value]]:
@@ -47,9 +54,8 @@ def _bytes(value: Value) -> Any:
 
 
 def _kind(value: Value) -> Hashable:
-    data = _bytes(value)
-    is_recipe = isinstance(data, arena.Blob) and data.operands and not value.is_small
-    return data if is_recipe else (value.dtype, value.shape)  # Recipes are not worth running.
+    is_recipe = getattr(_bytes(value), "operands", None) and not value.is_small
+    return value if is_recipe else (value.dtype, value.shape)  # Recipes are not worth running.
 
 
 def _sample(value: Value) -> Hashable:

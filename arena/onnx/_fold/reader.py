@@ -75,6 +75,12 @@ class Program:
                     live |= _callees(root)
             self.roots = [root for root in self.roots if root in live]
 
+    def let_go(self) -> None:
+        """Drop the picture's blobs, which its cycles would keep from an eager context."""
+        for value in (*self._values.values(), *(v for b in self.bodies() for v in b.constants)):
+            value.data = value.tensor = value.source = value.declared = None
+        self.nodes, self.constants, self._values = [], set(), {}
+
     def _callees_first(self) -> list[Body]:
         calls = {body: _callees(body) for body in self.functions.values()}
         try:
@@ -144,7 +150,7 @@ class Program:
         attrs: dict[str, Any] = {}
         bodies = []
         is_bound = True
-        for name, attribute in node.attributes.items():
+        for name, attribute in node.attributes.data.items():
             if attribute.ref_attr_name is not None:
                 attrs[name], is_bound = Reference(attribute.ref_attr_name), False
             elif attribute.type in (_Kind.GRAPH, _Kind.GRAPHS):
@@ -191,7 +197,9 @@ def _is_valid(op: Op, node: ir.Node) -> bool:
     absent = (index for index, value in enumerate(op.inputs) if value is None)
     if None in op.inputs and not all(is_optional[min(i, len(is_optional) - 1)] for i in absent):
         return False
-    return not op.attrs or all(kinds.get(name) == a.type for name, a in node.attributes.items())
+    return not op.attrs or all(
+        kinds.get(name) == a.type for name, a in node.attributes.data.items()
+    )
 
 
 @functools.lru_cache(maxsize=4096)

@@ -69,7 +69,14 @@ def test_results_spill_to_make_room_for_the_next_fold(tmp_path):
 
 def test_an_eager_context_frees_what_was_folded_away(tmp_path):
     with arena.Context(eager=True) as ctx:
-        assert Folder(ctx, tmp_path)(network()).ops == ["Conv", "Relu"]
+        fold = Folder(ctx, tmp_path)
+        loaded = fold.load(chain("Erf({})", 3, normal(100, 100)))
+        operand = loaded.graph.initializers["v0"].const_value.blob.id
+        arena.onnx.fold(loaded)
+        with pytest.raises(arena.StaleBlobError):
+            ctx.get(operand)
+        assert ctx.stats().live_blobs == 1
+        assert fold(network()).ops == ["Conv", "Relu"]
 
 
 def test_folding_a_clone_leaves_the_original_alone(fold, ctx):
