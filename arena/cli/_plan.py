@@ -79,10 +79,10 @@ def _print_summary(plan: dict[str, Any]) -> None:
     index = plan["peak"]["step"]
     step = plan["steps"][index]
     print(f"\nLive at the peak, step {index}, {printable(step['op'])} {step['name']!r}:")
-    rows = [("size", "offset", "value", "type")]
+    rows = [("size", "offset", "type", "value")]
     for value in live[:_ROWS]:
         kind = f"{value['dtype']}[{', '.join(map(str, value['shape']))}]"
-        rows.append((format_size(value["size"]), value["offset"], value["name"], kind))
+        rows.append((format_size(value["size"]), value["offset"], kind, value["name"]))
     if rest := live[_ROWS:]:
-        rows.append((format_size(sum(v["size"] for v in rest)), "", f"{len(rest)} more", ""))
+        rows.append((format_size(sum(v["size"] for v in rest)), "", "", f"{len(rest)} more"))
     print_table(rows, ">><<")

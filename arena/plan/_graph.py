@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -96,15 +97,15 @@ class Step:
     def opset(self) -> int:
         return dict(self.opsets)[self.node.domain]
 
-    @property
+    @cached_property
     def operands(self) -> list[Tensor]:
         return [tensor for tensor in self.inputs if tensor]
 
-    @property
+    @cached_property
     def results(self) -> list[Tensor]:
         return [tensor for tensor in self.outputs if tensor]
 
-    @property
+    @cached_property
     def is_measured(self) -> bool:
         """Whether the shape of a result is known only after the operator ran."""
         return any(tensor.axis_unknowns for tensor in self.results)

@@ -19,6 +19,9 @@ def parse(text, opset=20, **constants):
         if array.dtype == np.float64 and not isinstance(value, np.ndarray):
             array = array.astype(np.float32)
         proto.graph.initializer.append(onnx.numpy_helper.from_array(array, name))
+    for output in proto.graph.output:  # `float y` leaves the rank open
+        if not output.type.tensor_type.shape.dim and output.type.HasField("tensor_type"):
+            output.type.tensor_type.ClearField("shape")
     return ir.from_proto(proto)
 
 

@@ -104,7 +104,6 @@ def test_a_fed_size_past_its_bound_is_refused_before_anything_is_written(name):
 )
 def test_a_size_that_depends_on_data_has_its_natural_limit(nodes, most):
     model = parse(f"(float[n, 5] x) => (float y) {{ {nodes} }}", last=[1], far=[99])
-    model.graph.outputs[0].shape = None
     planned = plan(model, {"n": (1, 6)})
     assert values(planned)["y"]["size"] == 4 * most
     for x in (np.arange(1, 31).reshape(6, 5), np.eye(3, 5, 1), np.zeros((2, 5))):

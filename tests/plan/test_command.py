@@ -35,8 +35,8 @@ def test_the_summary_gives_the_size_and_what_is_live_at_the_peak(command):
     assert status == 0
     assert out.startswith("32.0 KiB (32768 bytes) for batch=1..8, seq=1..512\n")
     assert [line.split()[3:] for line in out.splitlines()[-2:]] == [
-        ["h", "float[batch,", "seq]"],
-        ["y", "float[seq,", "batch]"],
+        ["float[batch,", "seq]", "h"],
+        ["float[seq,", "batch]", "y"],
     ]
 
 

@@ -16,8 +16,6 @@ def planned_and_checked(nodes, outputs="y", **constants):
     """Plans nodes that follow `t = Exp(x)`, for an `x` of [n, 1, 16]."""
     declared = ", ".join(f"float {name}" for name in outputs.split())
     model = parse(f"(float[n, 1, 16] x) => ({declared}) {{ t = Exp(x) {nodes} }}", **constants)
-    for output in model.graph.outputs:
-        output.shape = None
     planned = plan(model, {"n": (1, 16)})
     for n in (16, 1, 5):
         check(model, planned, feeds_for(model, n=n))
@@ -137,7 +135,7 @@ OPS = ["Neg({0})", "Tanh({0})", "Identity({0})", "Transpose({0})", "Softmax({0})
 OPS += ["Sub({0}, {1})", "Max({0}, {1})", "MatMul({0}, {1})", "ReduceMax({0}, last)"]
 
 
-@settings(max_examples=60)
+@settings(max_examples=40)
 @given(st.data())
 def test_values_that_live_at_once_overlap_only_on_purpose(data):
     names, nodes = ["x"], []

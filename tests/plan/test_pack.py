@@ -1,5 +1,4 @@
 import itertools
-import random
 import subprocess
 import sys
 
@@ -9,6 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from arena.plan import _pack, _search, pack
+from benchmarks.packing_problems import cut_rectangle, scattered
 
 
 def assert_valid(buffers, packing, alignment):
@@ -26,30 +26,7 @@ def assert_valid(buffers, packing, alignment):
     assert not np.triu(intersect(lower, upper) & intersect(start, start + size), 1).any()
 
 
-def cut_rectangle(seed, count, height):
-    """Buffers that fill `height` bytes exactly, at all times."""
-    rng = random.Random(seed)
-    pieces = [(0, 1000, height)]
-    while len(pieces) < count:
-        [index] = rng.choices(range(len(pieces)), [(u - lo) * s for lo, u, s in pieces])
-        lower, upper, size = pieces[index]
-        if rng.random() < 0.5 and upper - lower > 1:
-            cut = rng.randrange(lower + 1, upper)
-            pieces[index : index + 1] = [(lower, cut, size), (cut, upper, size)]
-        elif size > 1:
-            cut = rng.randrange(1, size)
-            pieces[index : index + 1] = [(lower, upper, cut), (lower, upper, size - cut)]
-    rng.shuffle(pieces)
-    return pieces
-
-
-def scattered(seed, count, horizon, longest, largest=1000):
-    rng = random.Random(seed)
-    births = [rng.randrange(horizon) for _ in range(count)]
-    return [(t, t + rng.randint(1, longest), rng.randint(1, largest)) for t in births]
-
-
-@settings(max_examples=150, deadline=None, derandomize=True)
+@settings(max_examples=150)
 @given(
     st.lists(st.tuples(st.integers(-5, 20), st.integers(0, 12), st.integers(0, 300)), max_size=40),
     st.sampled_from([1, 3, 64]),

@@ -182,3 +182,14 @@ def test_a_plan_is_a_root_for_its_weights(ctx, tmp_path, model, folded):
     assert ("wt" in planned.offsets) != folded
     ctx.gc([planned])
     check(model, planned, feeds_for(model, batch=2, seq=5))
+
+
+@pytest.mark.parametrize("shape", ["3", "n, 3", "2, n, 3"])
+@pytest.mark.parametrize("other_use", ["Neg(x)", "Neg(t)", "Identity(t)", "MatMul(w, t)"])
+def test_a_product_with_a_transposed_weight_is_right(shape, other_use):
+    nodes = f"t = Transpose(w)  y = MatMul(x, t)  z = {other_use}"
+    weight = np.arange(15, dtype=np.float32).reshape(5, 3)
+    model = parse(f"(float[{shape}] x) => (float y, float z) {{ {nodes} }}", w=weight)
+    planned = plan(model, {"n": (0, 4)} if "n" in shape else {})
+    for n in (0, 4):
+        check(model, planned, feeds_for(model, n=n))

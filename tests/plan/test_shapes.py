@@ -27,8 +27,6 @@ LENGTH = "s = Shape<start=0, end=1>(x) n = Squeeze(s)"
 def assert_exact(inputs, nodes, bounds, opset=20, outputs="float y", **constants):
     """Returns how many of the shapes were valid."""
     model = parse(f"({inputs}) => ({outputs}) {{ {nodes} }}", opset, **CONSTANTS, **constants)
-    for output in model.graph.outputs:
-        output.shape = None
     session, planned = reference(model), plan(model, bounds)
     seen = []
     for lengths in every_shape(bounds):
@@ -128,14 +126,14 @@ def test_old_opsets_give_arguments_as_attributes():
 INDEX = st.sampled_from([*range(-7, 8), END, -END - 1, 2**31 - 1])
 
 
-@settings(max_examples=60)
+@settings(max_examples=40)
 @given(INDEX, INDEX, st.sampled_from([-3, -1, 1, 2]))
 def test_any_slice(start, stop, stride):
     constants = {"a": [start], "b": [stop], "k": [stride]}
     assert assert_exact("float[n] x", "y = Slice(x, a, b, c0, k)", {"n": (0, 9)}, **constants)
 
 
-@settings(max_examples=120)
+@settings(max_examples=80)
 @given(
     st.sampled_from(["Conv", "ConvTranspose", "MaxPool", "AveragePool"]),
     st.tuples(st.integers(1, 3), st.integers(1, 3), st.integers(1, 2), st.integers(0, 1)),

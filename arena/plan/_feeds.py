@@ -1,0 +1,121 @@
+"""What one run is given, checked against the plan before anything is written."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from arena.plan import _sizes as sizes
+from arena.plan._errors import PlanError
+from arena.plan._graph import Program, Shape, Tensor
+from arena.plan._pack import ALIGNMENT
+from arena.plan._sizes import Size, Unknown
+
+
+class _NotYetKnown(Exception):
+    pass
+
+
+class Lengths:
+    """The values of the unknowns in one run, each checked against its range as it is learnt."""
+
+    def __init__(self) -> None:
+        self._known: dict[Size, sizes.Span] = {}
+        self._shapes: dict[Shape, tuple[int, ...]] = {}
+
+    def learn(self, symbol: Unknown, value: int) -> None:
+        if not symbol.low <= value <= symbol.high:
+            raise PlanError(
+                f"{symbol.label!r} is {value}, outside its bound {symbol.low}..{symbol.high}. "
+                "Make a plan with a wider bound"
+            )
+        self._known[symbol] = (value, value)
+
+    def learn_elements(self, tensor: Tensor, array: NDArray[Any]) -> None:
+        for symbol, element in zip(tensor.element_unknowns, array.flat, strict=False):
+            self.learn(symbol, int(element))
+
+    def shape(self, shape: Shape) -> tuple[int, ...]:
+        if (known := self._shapes.get(shape)) is None:
+            known = self._shapes[shape] = tuple(map(self._length, shape))
+        return known
+
+    def check(self, shape: Shape) -> None:
+        """Raise now if what is known so far puts `shape` past a bound."""
+        for size in shape:
+            with suppress(_NotYetKnown):
+                self._length(size)
+
+    def _length(self, size: Size) -> int:
+        for symbol in sizes.unknowns(size) - self._known.keys():
+            if symbol.definition is None:
+                raise _NotYetKnown
+            self.learn(symbol, self._length(symbol.definition))
+        return int(sizes.span(size, self._known)[0])
+
+
+def checked_buffer(buffer: Any, size: int) -> NDArray[np.uint8]:
+    view = memoryview(buffer)
+    if view.readonly or not view.c_contiguous or "O" in view.format:
+        raise PlanError("the buffer must be writable, contiguous bytes")
+    if view.nbytes < size:
+        raise PlanError(f"the buffer has {view.nbytes} bytes, and the plan needs {size}")
+    memory = np.frombuffer(view, np.uint8, size)
+    if size and memory.ctypes.data % ALIGNMENT:
+        raise PlanError(
+            f"the buffer must be aligned to {ALIGNMENT} bytes, as mmap.mmap(-1, plan.size) is"
+        )
+    return memory
+
+
+def checked_feeds(
+    program: Program, feeds: Mapping[str, ArrayLike]
+) -> tuple[dict[Tensor, NDArray[Any]], Lengths]:
+    inputs, required = {tensor.name: tensor for tensor in program.inputs}, list(program.dimensions)
+    if not isinstance(feeds, Mapping):
+        raise TypeError(f"feeds must map the inputs {required} to arrays")
+    for name in (*feeds, *required):
+        if name not in inputs or name not in feeds:
+            fault = "is not fed" if name in inputs else "is not an input"
+            raise PlanError(f"{name!r} {fault}. The inputs are {required}")
+
+    arrays, lengths = {inputs[name]: np.asarray(feed) for name, feed in feeds.items()}, Lengths()
+    seen: dict[str, tuple[str, int]] = {}
+    for tensor, array in arrays.items():
+        name = tensor.name
+        if array.dtype != tensor.dtype.numpy():
+            raise PlanError(f"input {name!r} must be {tensor.dtype.numpy()}, not {array.dtype}")
+        _check_shape(program, tensor, array.shape, seen)
+        default = tensor.contents if tensor.is_default else None
+        if default is not None and not np.array_equal(array, default, equal_nan=True):
+            raise PlanError(f"the plan rests on the default of {name!r}: do not feed it")
+        for dim, length in zip(tensor.shape, array.shape, strict=True):
+            if isinstance(dim, Unknown):
+                lengths.learn(dim, length)
+        lengths.learn_elements(tensor, array)
+    return arrays, lengths
+
+
+def _check_shape(
+    program: Program, tensor: Tensor, shape: tuple[int, ...], seen: dict[str, tuple[str, int]]
+) -> None:
+    """`seen` has, for each dimension so far, the input that first gave its length, and that."""
+    labels = program.dimensions.get(tensor.name, [None] * len(tensor.shape))
+    expected = [label or dim for label, dim in zip(labels, tensor.shape, strict=True)]
+    problem = f"input {tensor.name!r} has shape {list(shape)}"
+    fixed = (a == b for a, b in zip(expected, shape, strict=False) if isinstance(a, int))
+    if len(shape) != len(expected) or not all(fixed):
+        raise PlanError(f"{problem}, and the model takes {expected}")
+    for label, length in zip(labels, shape, strict=True):
+        if label is None:
+            continue
+        low, high = program.bounds[label]
+        if not low <= length <= high:
+            raise PlanError(f"{problem}, but {label!r} was planned for {low}..{high}")
+        other, first = seen.setdefault(label, (tensor.name, length))
+        if length != first:
+            raise PlanError(f"{problem}, but {label!r} is {first} in input {other!r}")
