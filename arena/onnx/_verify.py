@@ -58,6 +58,8 @@ def _run(model: ir.Model, attempts: list[Feeds], what: str) -> tuple[Feeds, dict
     def as_written(options: onnxruntime.SessionOptions) -> None:
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
         options.log_severity_level = 4
+        # The session runs once, so threads that wait for more work would only burn a core.
+        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
 
     proto, weights = serialize(model)
     _seed(proto)
