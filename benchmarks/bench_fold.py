@@ -103,18 +103,19 @@ def graph_scaling():
 
 
 def write_huge_model(path):
-    """4 GiB of weights: one of 1 GiB, and 48 of 64 MiB. Each output is a sample of one fold."""
+    """4 GiB of weights: one of 1 GiB, and 192 of 16 MiB. Each output is a sample of one fold."""
     import onnx
 
-    calls = ["Transpose({})", "Softsign({})", "Mul({}, half)", "Softmax<axis=0>({})"]
-    shapes = [(16384, 16384)] + [(4096, 4096)] * 48
-    folds = ["Softsign({})", *(calls[i] if i < 4 else calls[0] for i in range(48))]
+    stored = ["Softsign({})", "Softmax<axis=0>({})", "Softmax({})", "CumSum({}, one)"]
+    shapes = [(16384, 16384)] + [(2048, 2048)] * 192
+    folds = ["Softsign({})", *stored * 8, *["Mul({}, factor)"] * 8, *["Transpose({})"] * 152]
     body = "".join(
         f"f{i} = {call.format(f'w{i}')}  y{i} = Gather(f{i}, row) " for i, call in enumerate(folds)
     )
     outputs = ", ".join(f"float[N] y{i}" for i in range(len(folds)))
     model = onnx.parser.parse_model(f"""<ir_version: 10, opset_import: ["": 18]>
-        huge (int64 row) => ({outputs}) <float half = {{0.5}}> {{ {body} }}""")
+        huge (int64 row) => ({outputs}) <float half = {{0.5}}, int64 one = {{1}}> {{
+            factor = Erf(half) {body} }}""")
     block = np.random.default_rng(0).standard_normal(MiB, np.float32)
     with open(f"{path}.data", "wb") as data:
         for i, shape in enumerate(shapes):
@@ -145,8 +146,8 @@ def sample_outputs(path):
 
 @benchmark
 def fold_under_a_budget():
-    """`arena fold --budget 64MiB` with a spill folder, on 4 GiB of weights. The largest has 1 GiB
-    and goes through an operator that cannot be lazy. The outputs are checked in onnxruntime.
+    """`arena fold --budget 64MiB` with a spill folder, on 4 GiB of weights. The largest has 1 GiB.
+    It and 32 others go through operators that cannot be lazy. onnxruntime checks the outputs.
     """
     with tempfile.TemporaryDirectory() as folder:
         source, target = Path(folder, "huge.onnx"), Path(folder, "folded.onnx")

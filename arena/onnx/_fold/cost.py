@@ -90,7 +90,7 @@ def cut_operands(op: Op, operands: Sequence[Data], result: tuple[int, ...]) -> l
         return [i for i, s in enumerate(shapes) if len(s) == len(result) and s[0] == result[0]]
     if op.kind == "MatMul":
         return [0] if rank >= 2 >= len(shapes[1]) else []
-    if op.kind.startswith("Reduce"):
+    if op.kind.startswith("Reduce") or op.kind == "CumSum":
         given = operands[1] if len(operands) > 1 else op.attrs.get("axes")
         axes = [] if given is None else ints(given)
     elif op.kind in _DEFAULT_AXIS and not op.attrs.get("block_size"):

@@ -42,8 +42,8 @@ _STEPS_PER_LIBRARY_CALL = 1 << 21
 _STEPS_PER_KEPT_BYTE = 64
 _REFERENCE_SLOWNESS = 64
 
-# A library holds its operands and results about twice; the reference, in wider types, more often.
-_COPIES, _REFERENCE_COPIES = 2, 8
+# Memory for each byte of operands and results. The reference makes temporaries in wider types.
+_COPIES, _REFERENCE_COPIES = 1.5, 8
 _FREE_BYTES = 16 << 20
 
 NON_FINITE = "finite operands give an infinity or a NaN"
@@ -220,10 +220,10 @@ class Evaluator:
     ) -> Sequence[Data]:
         def afford_reference() -> None:
             self._spend(steps if op.type in cost.VECTORISED else steps * _REFERENCE_SLOWNESS)
-            room.enter_context(self.ctx.reserve((_REFERENCE_COPIES - _COPIES) * nbytes))
+            room.enter_context(self.ctx.reserve(int((_REFERENCE_COPIES - _COPIES) * nbytes)))
 
         with contextlib.ExitStack() as room:
-            room.enter_context(self.ctx.reserve(_COPIES * nbytes))
+            room.enter_context(self.ctx.reserve(int(_COPIES * nbytes)))
             arrays = [*map(_array, operands)]
             results = kernel(*arrays) if kernel else NotImplemented
             if results is NotImplemented:

@@ -58,7 +58,11 @@ class Expression:
         # What a node outside the expression reads must be there afterwards.
         self._wanted = [value for value in results if value.uses > self._reads[value]]
         body = results[0].body
-        self._freed = {v for v in self._roots if v.body is body and v.uses == self._reads[v]}
+        self._freed = {
+            value
+            for value in self._roots
+            if self._reads[value] == (value.uses if value.body is body else value.readers)
+        }
         self._not_tensors: set[Value] = set()
         self._failed: dict[Op, Refusal] = {}
 

@@ -40,7 +40,7 @@ def _fused(op: Op, ctx: arena.Context, judge: Judge) -> bool:
         return False
     x, parameters = variable[0], [value for value in op.reads if value.data is not None]
     layer = x.producer
-    if layer is None or x.body is not op.result.body:
+    if layer is None or layer.refusal or x.body is not op.result.body:
         return False
     if layer.kind == "MatMul":
         return _became_gemm(layer, op, parameters, judge)
@@ -70,7 +70,7 @@ def _fused(op: Op, ctx: arena.Context, judge: Judge) -> bool:
 
     replaced = [*parameters, *filter(None, [bias, None if scale is None else weight])]
     growth = bytes_of(new_bias) + (0 if scale is None else bytes_of(weight.data))
-    freed = [v for v in replaced if v.body is x.body and v.uses <= v.copies]
+    freed = [v for v in replaced if v.readers <= v.copies]
     growth = max(0, growth - sum(bytes_of(value.data) for value in freed) - TINY)
     judge.check_growth(op.type, growth)
 
@@ -84,7 +84,7 @@ def _fused(op: Op, ctx: arena.Context, judge: Judge) -> bool:
 
     judge.charge(0 if op.type in judge.policy.force else growth)
     for value in replaced:
-        value.uses -= 1
+        value.readers -= 1
         value.copies = max(1, value.copies - 1)
     inputs = [layer.inputs[0], weight if new_weight is None else _new(x.body, new_weight, weight)]
     if new_bias is not None:
@@ -104,7 +104,7 @@ def _take_over(x: Value, result: Value) -> None:
 
 def _new(body: Body, data: Data, named_after: Value) -> Value:
     value = Value(body).become(data)
-    value.declared, value.uses = named_after.declared, 1
+    value.declared, value.readers = named_after.declared, 1
     return value
 
 

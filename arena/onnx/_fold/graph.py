@@ -43,7 +43,7 @@ class Value:
 
     __slots__ = (
         *("body", "content", "copies", "data", "declared", "dtype", "is_output", "producer"),
-        *("shape", "source", "successor", "tensor", "uses"),
+        *("readers", "shape", "source", "successor", "tensor", "uses"),
     )
 
     def __init__(self, body: Body, source: ir.Value | None = None) -> None:
@@ -53,7 +53,8 @@ class Value:
         self.producer: Op | None = None
         self.successor: Value | None = None
         self.is_output = False
-        self.uses = 0
+        self.uses = 0  # In its own body, where a node with subgraphs counts once for them all.
+        self.readers = 0  # The same, with each use inside a subgraph counted.
         self.dtype: Type | None = None
         self.shape: Shape | None = None
         self.content: Array | None = None  # Of a shape tensor: a Dim, or None, per element.
@@ -237,14 +238,15 @@ class Body:
     def prune(self) -> list[Value]:
         """Drop what is dead, and count the uses of the rest. Returns the outer values in use."""
         for value in (*self.inputs, *self.constants):
-            value.uses = 0
+            value.uses = value.readers = 0
         for op in self.ops:
             for result in op.outputs:
                 if result:
-                    result.uses = 0
+                    result.uses = result.readers = 0
         self.outputs = [value.current() for value in self.outputs]
         for value in self.outputs:
             value.uses += 1
+            value.readers += 1
 
         outer: dict[Value, None] = {}
         live = []
@@ -259,6 +261,8 @@ class Body:
                 op.captures = [*{value: None for body in op.bodies for value in body.prune()}]
             self.has_foreign |= foreign
             self.has_random |= op.is_random
+            for value in filter(None, op.inputs):
+                value.readers += 1
             for value in op.reads:
                 if value.body is self:
                     value.uses += 1

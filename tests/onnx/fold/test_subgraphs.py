@@ -20,6 +20,15 @@ def test_bodies_are_folded_and_keep_the_outer_constants_they_need(fold):
     assert_same_outputs(before, folded.proto, {"x": normal(3, 2), "given": np.array(False)})
 
 
+@pytest.mark.parametrize(("other", "transposes"), [("u", 0), ("w", 1)])
+def test_an_outer_weight_pays_for_a_fold_only_if_nothing_else_reads_it(fold, other, transposes):
+    text = f"""(float[200,200] x, bool k) => (float[200,200] y) {{
+        y = If(k) <then_branch = t () => (float[200,200] p) {{ n = Transpose(w)  p = Add(x, n) }},
+                   else_branch = e () => (float[200,200] q) {{ q = Add(x, {other}) }}> }}"""
+    folded = fold(model(text, w=normal(200, 200), u=normal(200, 200, seed=1)))
+    assert folded.ops.count("Transpose") == transposes
+
+
 @pytest.mark.parametrize(("known", "ops"), [(True, ["Add", "Relu", "Mul"]), (False, [])])
 def test_a_known_branch_takes_the_place_of_its_if(fold, known, ops):
     text = BRANCHES.format(condition="known")

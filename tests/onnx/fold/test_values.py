@@ -212,6 +212,7 @@ def test_broadcasting_before_opset_7_starts_at_its_axis(fold):
         "Softmax<axis=0>(w)",
         "ReduceL2(w, last)",
         "MatMul(w, thin)",
+        "CumSum(w, one)",
     ],
 )
 def test_big_operands_give_the_same_values_in_blocks(fold, call):
