@@ -12,13 +12,14 @@ from dataclasses import dataclass
 from typing import Any, NoReturn, Self, TypeVar
 
 import numpy as np
+from numpy import ndarray
 from numpy.typing import ArrayLike, DTypeLike
 
 from arena import _marking
 from arena._arguments import ShapeLike, as_dtype, as_shape, as_size
 from arena._blob import Blob
 from arena._errors import ArgumentError, FormatError
-from arena._heap import Array, Heap
+from arena._heap import LARGE, Array, Heap
 from arena._mapped_file import MappedFiles
 from arena._registry import Registry
 from arena._sources import Adopted, Mapped, source_of
@@ -86,11 +87,19 @@ class Context:
 
     def put(self, array: ArrayLike) -> Blob:
         """Copy an array in. Equal dtype, shape and bytes give the same blob."""
-        if type(array) is np.ndarray:
-            return self._store.put(array)
-        if isinstance(array, Blob):
-            return self._own(array).materialize()
-        return self._store.put(np.asarray(array))
+        if type(array) is not ndarray or array.nbytes >= LARGE:
+            if isinstance(array, Blob):
+                return self._own(array).materialize()
+            return self._store.put(np.asarray(array))
+        # `Store.put`, written out: small arrays come by the hundred thousand, and calls cost.
+        stored, shape, dtype = self._store.layout(array.dtype, array.shape)
+        data, registry = array.tobytes(), self._registry
+        try:
+            with registry.lock:
+                return registry.handle(self._heap.put(stored.layout, data), shape, dtype, stored)
+        finally:
+            if registry.waiting:
+                registry.catch_up()
 
     def build(self, shape: ShapeLike, dtype: DTypeLike, fill: Callable[[Array], object]) -> Blob:
         """Like `put` without the copy: `fill(out)` writes into zeroed memory of the arena.

@@ -27,20 +27,16 @@ class Store(Generic[H]):
         self.registry = registry
         # A layout lasts as long as a blob has it, so changing shapes leave nothing behind.
         self._layouts = weakref.WeakValueDictionary[tuple[object, ...], Stored]()
-        self._layout = functools.lru_cache(64)(self._intern_layout)
+        self.layout = functools.lru_cache(64)(self._intern_layout)
 
     def put(self, array: Array) -> H:
-        stored, shape, dtype = self._layout(array.dtype, array.shape)
+        stored, shape, dtype = self.layout(array.dtype, array.shape)
         if array.nbytes >= LARGE:
             return self._put_large(array)
-        # `registry.locked`, written out: small puts come by the hundred thousand.
         data, registry = array.tobytes(), self.registry
-        try:
-            with registry.lock:
-                return registry.handle(self.heap.put(stored.layout, data), shape, dtype, stored)
-        finally:
-            if registry.waiting:
-                registry.catch_up()
+        return registry.locked(
+            lambda: registry.handle(self.heap.put(stored.layout, data), shape, dtype, stored)
+        )
 
     def write(self, shape: Shape, dtype: DType, writer: Callable[[Lease], None]) -> H:
         """Store the bytes that `writer` puts into the draft that it is given."""
@@ -110,7 +106,7 @@ class Store(Generic[H]):
         return budget is not None and self.heap.stats().resident_bytes + size + LARGE > budget
 
     def _find(self, array: Array) -> H | None:
-        stored, *_ = self._layout(array.dtype, array.shape)
+        stored, *_ = self.layout(array.dtype, array.shape)
         address, size = _heap.address_of(array), array.nbytes
         twin = self.heap.find(stored.layout, _heap.hash_bytes(address, size), address, size)
         try:
@@ -119,7 +115,7 @@ class Store(Generic[H]):
             return None
 
     def _publish(self, draft: Lease, shape: Shape, dtype: DType, digest: int | None = None) -> H:
-        stored, *_ = self._layout(dtype, shape)
+        stored, *_ = self.layout(dtype, shape)
         size = math.prod(shape) * dtype.itemsize
         # Hashing and comparing take long, so they come before the lock.
         if digest is None:

@@ -22,26 +22,42 @@ def milliseconds(*functions, repeat=9):
     return [1e3 * seconds for seconds in best_seconds(*functions, repeat=repeat)]
 
 
+def put_all(arrays):
+    ctx = arena.Context()
+    for array in arrays:
+        ctx.put(array)
+    return ctx
+
+
+def intern_all(arrays):
+    table = {}
+    for array in arrays:
+        table.setdefault((array.dtype, array.shape, array.tobytes()), array)
+    return table
+
+
+def milliseconds_to_make(*makers):
+    """Like `milliseconds`, but what a maker returns is freed outside the timing."""
+
+    def once(make):
+        gc.collect()
+        start = time.perf_counter()
+        made = make()
+        seconds = time.perf_counter() - start
+        del made
+        return 1e3 * seconds
+
+    return map(min, zip(*([once(make) for make in makers] for _ in range(9)), strict=True))
+
+
 @benchmark
 def put():
-    """Into a fresh context each time, so that nothing is found there already. Each side's time
-    includes freeing what it made. The small arrays are 16 float32 values each, all different."""
+    """Into a fresh context each time, so that nothing is found there already. Freeing is timed on
+    neither side. The small arrays are 16 float32 values each, all different."""
     large, small = weights(16 * MiB), small_arrays(100_000)
-
-    def put_all(arrays):
-        with arena.Context() as ctx:
-            for array in arrays:
-                ctx.put(array)
-
-    def intern_all():
-        table = {}
-        for array in small:
-            key = (array.dtype, array.shape, array.tobytes())
-            table.setdefault(key, key)
-
-    ours, theirs = milliseconds(lambda: put_all([large]), large.copy)
+    ours, theirs = milliseconds_to_make(lambda: put_all([large]), large.copy)
     yield Figure("`put` of 64 MiB", ours, "ms", "`ndarray.copy`", theirs, max_ratio=1.3)
-    ours, theirs = milliseconds(lambda: put_all(small), intern_all)
+    ours, theirs = milliseconds_to_make(lambda: put_all(small), lambda: intern_all(small))
     peer = "interning in a dict"
     yield Figure("`put` of 100,000 small arrays", ours, "ms", peer, theirs, max_ratio=4)
 

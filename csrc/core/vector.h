@@ -9,11 +9,12 @@
         size_t count, capacity;                                                                    \
     }
 
-/* Makes room for `extra` more items. 0, or -ENOMEM with the vector as it was. */
+/* Makes room for `extra` more items. 0, or -ENOMEM with the vector as it was.
+ * It triples, since every move copies to fresh pages while untouched ones cost nothing. */
 #define vector_reserve(v, extra)                                                                   \
-    ((v)->count + (extra) <= (v)->capacity ? 0 : vector_resize_(v, 2 * ((v)->count + (extra))))
+    ((v)->count + (extra) <= (v)->capacity ? 0 : vector_resize_(v, 3 * ((v)->count + (extra))))
 
-/* Halves a vector that is mostly empty, if the smaller pages can be had. */
+/* Shrinks a vector that is mostly empty, if the smaller pages can be had. */
 #define vector_trim(v)                                                                             \
     ((void)((v)->count < (v)->capacity / 4 && (v)->capacity * sizeof *(v)->items > page_size() &&  \
             vector_resize_(v, 2 * (v)->count + 1)))
