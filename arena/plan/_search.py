@@ -4,6 +4,7 @@
 """
 
 import time
+from collections import deque
 from typing import Any
 
 import numpy as np
@@ -53,14 +54,24 @@ class Search:
         self._attempts = 0
         self._priority = np.log(buffers[:, 2])
         self._trouble = np.zeros((2, buffers[:, 1].max()), np.float32)
+        # The search counts in 32 bits, so it may need a coarser unit. Rounding sizes up is safe.
+        self._unit = (self.height >> 29) + 1
+        self._coarse = np.column_stack([buffers[:, :2], -(-buffers[:, 2] // self._unit)])
+        self._fusions: deque[tuple[Array, Array, Array]] = deque(maxlen=8)
 
     def improve(self, deadline: float) -> None:
         """Make one attempt, and keep its packing if that is lower."""
         self._attempts += 1
-        greedy = len(self._buffers) > _MOST_TO_SEARCH or self._attempts % 4 == 1
-        offsets = self._promote(deadline) if greedy else self._descend(deadline)
+        if len(self._buffers) > _MOST_TO_SEARCH or self._chance(0.25, fading_to=0.01):
+            offsets: Array | None = self._promote(deadline)
+        else:
+            offsets = self._descend(self._chance(0.5, fading_to=0.08), deadline)
         if offsets is not None and (height := (offsets + self._buffers[:, 2]).max()) < self.height:
             self._offsets[:], self.height = offsets, int(height)
+
+    def _chance(self, at_first: float, fading_to: float) -> bool:
+        """For what tends to work either soon or never."""
+        return self._random.random() < max(at_first * 100 / (100 + self._attempts), fading_to)
 
     def _promote(self, deadline: float) -> Array:
         """Pack greedily, and move the buffers that end up too high forward for the next time."""
@@ -69,38 +80,37 @@ class Search:
         self._priority[too_high] += self._random.random(too_high.sum())
         return offsets
 
-    def _descend(self, deadline: float) -> Array | None:
+    def _descend(self, exact: bool, deadline: float) -> Array | None:
         """Search depth first, either for the goal itself or for a step towards it.
 
-        The goal is often the easier of the two: with no byte to spare, mistakes show at once.
+        The goal is often the easier of the two: with no byte to spare, mistakes show at once. With
+        bytes to spare, what counts is to keep the floor level and not to spend them early.
         """
         random = self._random
-        exact = random.random() < 0.4
-        gap = self.height - 1 - self._goal
-        spare = 0 if exact else int(gap * (1 - random.random() ** 2 / 2))
-        unit = (self.height >> 29) + 1  # C counts in 32 bits; rounding sizes up is safe
-        buffers = self._buffers.copy()
-        buffers[:, 2] = -(-buffers[:, 2] // unit)
-        share = random.choice([0, 0.9, 1])
-        blocks, block_of, within = _fuse(buffers, share, random)
+        if exact or not self._fusions or random.random() < 0.1:
+            self._fusions.append(_fuse(self._coarse, random.choice([0, 0.9, 1, 1]), random))
+        blocks, block_of, within = self._fusions[-1 if exact else random.choice(len(self._fusions))]
 
-        rank = np.log(blocks[:, 1] - blocks[:, 0]) + random.random() * np.log(blocks[:, 2])
-        rank += random.normal(0, 0.3, len(blocks))
+        gap = (self.height - 1 - self._goal) // self._unit
+        spare = 0 if exact else int(gap * (1 - random.random() ** 3 / 2))
+        rank = np.log(blocks[:, 1] - blocks[:, 0]) + random.normal(0, 0.3, len(blocks))
+        rank += random.uniform(0, 1 if exact else 3) * np.log(blocks[:, 2])
         trouble = self._trouble[int(exact)]
         trouble *= 0.9
         strategy = {
-            "capacity": max((self._goal + spare) // unit, loads(blocks).max()),
-            "reserve": int(spare // unit * random.random() * 0.6),
+            "capacity": max(self._goal // self._unit + spare, loads(blocks).max()),
+            "reserve": int(spare * random.uniform(0.2, 0.6)),
             # Mostly short attempts, and a few long ones: no one length suits every problem.
-            "dead_ends": _DEAD_ENDS << min(random.geometric(0.6) - 1, 8),
+            "dead_ends": _DEAD_ENDS << min(random.geometric(0.6 if exact else 0.8) - 1, 8),
             "seconds": deadline - time.monotonic(),
-            "lowest_first": not exact and random.random() < 0.5,
+            "lowest_first": not exact and random.random() < 0.75,
             "rank": ffi.from_buffer("float[]", rank.astype(np.float32)),
-            "snugness": random.choice([1.0, 3.0]),
+            "for_edge": random.uniform(1, 3),
+            "for_level": random.uniform(1, 6) if exact else random.uniform(5, 60),
             "trouble": ffi.from_buffer("float[]", trouble),
         }
         offsets = _call(lib.pack_search, blocks, strategy)
-        return None if offsets is None else (offsets[block_of] + within) * unit
+        return None if offsets is None else (offsets[block_of] + within) * self._unit
 
 
 def _fuse(buffers: Array, share: float, random: np.random.Generator) -> tuple[Array, Array, Array]:

@@ -34,7 +34,8 @@ typedef struct {
     double seconds;    /* or after this long */
     bool lowest_first; /* fill the lowest valley, not the one with the fewest choices */
     const float *rank; /* for each buffer: the higher, the sooner it is tried */
-    float snugness;    /* added to the rank for each edge that meets an edge of the valley */
+    float for_edge;    /* added to the rank for each end that meets an end of the valley, */
+    float for_level;   /* and this too if its top is level with the neighbour there */
     float *trouble;    /* for each section: dead ends met there. Steers the search, and grows */
 } pack_strategy;
 

@@ -167,18 +167,27 @@ static valley choose_valley(search *s, group g) {
     return best;
 }
 
+/* 1 if `top` is level with the floor of the section, and towards 0 the further off it is. */
+static float levelness(const search *s, int32_t section, int32_t top) {
+    return 1 / (1 + 60 * (float)abs(s->floor[section] - top) / (float)s->strategy.capacity);
+}
+
 static item *choose_item(search *s, group g) {
     valley v = choose_valley(s, g);
     item *best = NULL;
     float best_score = 0;
     for (item *it = g.items; it < g.items + g.count; it++) {
-        if (it->least != s->floor[v.section] || !covers(it, v.section)) continue;
+        bool inside = v.lower <= it->lower && it->upper <= v.upper;
+        if (!inside || it->least != s->floor[v.lower]) continue;
+        if (!s->strategy.lowest_first && !covers(it, v.section)) continue;
         if (it->ground < it->least) return it; /* it floats: there is only one branch */
         int32_t top = it->least + it->size;
-        int edges = 0;
-        if (it->lower == v.lower) edges += 1 + (v.lower > g.lower && s->floor[v.lower - 1] == top);
-        if (it->upper == v.upper) edges += 1 + (v.upper < g.upper && s->floor[v.upper] == top);
-        float score = s->strategy.rank[it->index] + s->strategy.snugness * (float)edges;
+        bool left = it->lower == v.lower, right = it->upper == v.upper;
+        float level = 0;
+        if (left && v.lower > g.lower) level += levelness(s, v.lower - 1, top);
+        if (right && v.upper < g.upper) level += levelness(s, v.upper, top);
+        float score = s->strategy.rank[it->index] + s->strategy.for_edge * (float)(left + right) +
+                      s->strategy.for_level * level;
         if (!best || score > best_score) best = it, best_score = score;
     }
     return best;
