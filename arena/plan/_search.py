@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from arena.plan._fusion import Fusion, fuse
 from arena.plan._native import ffi, lib
 
 Array = NDArray[np.int64]
@@ -57,7 +58,7 @@ class Search:
         # The search counts in 32 bits, so it may need a coarser unit. Rounding sizes up is safe.
         self._unit = (self.height >> 29) + 1
         self._coarse = np.column_stack([buffers[:, :2], -(-buffers[:, 2] // self._unit)])
-        self._fusions: deque[tuple[Array, Array, Array]] = deque(maxlen=8)
+        self._fusions: deque[Fusion] = deque(maxlen=8)
 
     def improve(self, deadline: float) -> None:
         """Make one attempt, and keep its packing if that is lower."""
@@ -88,7 +89,7 @@ class Search:
         """
         random = self._random
         if exact or not self._fusions or random.random() < 0.1:
-            self._fusions.append(_fuse(self._coarse, random.choice([0, 0.9, 1, 1]), random))
+            self._fusions.append(fuse(self._coarse, random.choice([0, 0.8, 0.95, 1]), random))
         blocks, block_of, within = self._fusions[-1 if exact else random.choice(len(self._fusions))]
 
         gap = (self.height - 1 - self._goal) // self._unit
@@ -99,7 +100,7 @@ class Search:
         trouble *= 0.9
         strategy = {
             "capacity": max(self._goal // self._unit + spare, loads(blocks).max()),
-            "reserve": int(spare * random.uniform(0.2, 0.6)),
+            "reserve": int(spare * random.triangular(0, 0.4, 0.6)),
             # Mostly short attempts, and a few long ones: no one length suits every problem.
             "dead_ends": _DEAD_ENDS << min(random.geometric(0.6 if exact else 0.8) - 1, 8),
             "seconds": deadline - time.monotonic(),
@@ -111,39 +112,3 @@ class Search:
         }
         offsets = _call(lib.pack_search, blocks, strategy)
         return None if offsets is None else (offsets[block_of] + within) * self._unit
-
-
-def _fuse(buffers: Array, share: float, random: np.random.Generator) -> tuple[Array, Array, Array]:
-    """Join buffers that form a rectangle into blocks, and those again, to shrink the problem.
-
-    Two form a rectangle if they have one lifetime, or one size and one starts as the other ends.
-    This can rule out the best packing, so it is random, and each pair joins with chance `share`.
-    Returns the blocks, and each buffer's block and offset within it.
-    """
-    blocks = dict(enumerate(map(tuple, buffers.tolist())))
-    joins: list[tuple[int, int, int]] = []  # (part, whole, the part's offset in the whole)
-    waiting = random.permutation(len(buffers)).tolist() if share else []
-    by_edge: dict[tuple[str, int, int], list[int]] = {}
-    for index in waiting:
-        lower, upper, size = blocks[index]
-        edges = [("span", lower, upper), ("starts", lower, size), ("ends", upper, size)]
-        mates = [("span", lower, upper), ("ends", lower, size), ("starts", upper, size)]
-        other = next((i for edge in mates for i in by_edge.get(edge, ()) if i in blocks), None)
-        if other is None or random.random() >= share:
-            for edge in edges:
-                by_edge.setdefault(edge, []).append(index)
-            continue
-        other_lower, other_upper, other_size = blocks.pop(other)
-        below = other_size if other_lower == lower else 0
-        whole = len(buffers) + len(joins) // 2
-        del blocks[index]
-        blocks[whole] = (min(lower, other_lower), max(upper, other_upper), below + size)
-        joins += [(other, whole, 0), (index, whole, below)]
-        waiting.append(whole)
-
-    kept = sorted(blocks, key=blocks.__getitem__)
-    places = {index: (block, 0) for block, index in enumerate(kept)}
-    for part, whole, offset in reversed(joins):
-        places[part] = (places[whole][0], places[whole][1] + offset)
-    block_of, within = np.array([places[index] for index in range(len(buffers))]).T
-    return np.array([blocks[index] for index in kept]), block_of, within
