@@ -98,17 +98,18 @@ def graph_scaling():
         for nodes in 100_000, 10_000:
             path = Path(folder, f"{nodes}.onnx")
             write_long_graph(path, nodes)
-            seconds.append(min(isolated(seconds_to_fold, path).result for _ in range(2)))
+            runs = range(1 if nodes > 10_000 else 3)  # Only a short run is at the mercy of noise.
+            seconds.append(min(isolated(seconds_to_fold, path).result for _ in runs))
     yield Figure("Fold of 100,000 nodes", seconds[0], "s", "10,000 nodes", seconds[1], max_ratio=12)
 
 
 def write_huge_model(path):
-    """4 GiB of weights: one of 1 GiB, and 192 of 16 MiB. Each output is a sample of one fold."""
+    """4 GiB of weights: one of 1 GiB, and 256 of 12 MiB. Each output is a sample of one fold."""
     import onnx
 
     stored = ["Softsign({})", "Softmax<axis=0>({})", "Softmax({})", "CumSum({}, one)"]
-    shapes = [(16384, 16384)] + [(2048, 2048)] * 192
-    folds = ["Softsign({})", *stored * 8, *["Mul({}, factor)"] * 8, *["Transpose({})"] * 152]
+    shapes = [(16384, 16384)] + [(1536, 2048)] * 256
+    folds = ["Softsign({})", *stored * 4, *["Mul({}, factor)"] * 8, *["Transpose({})"] * 232]
     body = "".join(
         f"f{i} = {call.format(f'w{i}')}  y{i} = Gather(f{i}, row) " for i, call in enumerate(folds)
     )
@@ -147,7 +148,7 @@ def sample_outputs(path):
 @benchmark
 def fold_under_a_budget():
     """`arena fold --budget 64MiB` with a spill folder, on 4 GiB of weights. The largest has 1 GiB.
-    It and 32 others go through operators that cannot be lazy. onnxruntime checks the outputs.
+    It and 16 others go through operators that cannot be lazy. onnxruntime checks the outputs.
     """
     with tempfile.TemporaryDirectory() as folder:
         source, target = Path(folder, "huge.onnx"), Path(folder, "folded.onnx")

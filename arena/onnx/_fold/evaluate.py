@@ -43,7 +43,7 @@ _STEPS_PER_KEPT_BYTE = 64
 _REFERENCE_SLOWNESS = 64
 
 # Memory for each byte of operands and results. The reference makes temporaries in wider types.
-_COPIES, _REFERENCE_COPIES = 1.5, 8
+_COPIES, _REFERENCE_COPIES = 2, 8
 _FREE_BYTES = 16 << 20
 
 NON_FINITE = "finite operands give an infinity or a NaN"
@@ -220,10 +220,10 @@ class Evaluator:
     ) -> Sequence[Data]:
         def afford_reference() -> None:
             self._spend(steps if op.type in cost.VECTORISED else steps * _REFERENCE_SLOWNESS)
-            room.enter_context(self.ctx.reserve(int((_REFERENCE_COPIES - _COPIES) * nbytes)))
+            room.enter_context(self.ctx.reserve((_REFERENCE_COPIES - _COPIES) * nbytes))
 
         with contextlib.ExitStack() as room:
-            room.enter_context(self.ctx.reserve(int(_COPIES * nbytes)))
+            room.enter_context(self.ctx.reserve(_COPIES * nbytes))
             arrays = [*map(_array, operands)]
             results = kernel(*arrays) if kernel else NotImplemented
             if results is NotImplemented:
@@ -237,7 +237,9 @@ class Evaluator:
         dtype, shape = describe(x)
         if math.prod(shape) <= SMALL or dtype == Type.STRING:
             return read(x)
-        return to_tensor(self.ctx, x) if bits_of(dtype) < 8 else to_blob(self.ctx, x)
+        is_temporary = isinstance(x, np.ndarray) and 0 not in x.strides
+        with self.ctx.reserve(x.nbytes) if is_temporary else contextlib.nullcontext():
+            return to_tensor(self.ctx, x) if bits_of(dtype) < 8 else to_blob(self.ctx, x)
 
 
 def _array(x: Data) -> Array | None:

@@ -9,6 +9,7 @@ that is rolled back if the values or their true sizes change the verdict.
 
 from __future__ import annotations
 
+import ctypes
 import heapq
 import math
 from collections import Counter
@@ -184,6 +185,7 @@ class Expression:
                     known.pop(value, None)
             if garbage >= _COLLECT_BYTES:
                 self._ctx.gc(list(known.values()))
+                _trim_heap()
                 garbage = 0
         if unchecked:
             self._check_finite([value for value in wanted if value in known], known, unchecked)
@@ -226,6 +228,12 @@ class Expression:
             if op in needed:
                 needed.update(value.producer for value in op.reads)
         return [op for op in self._ops if op in needed]
+
+
+def _trim_heap() -> None:
+    """glibc keeps tens of megabytes of the libraries' freed temporaries unless it is told."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 def _is_stored_blob(data: Data) -> bool:
