@@ -83,9 +83,7 @@ class Inference:
         elif op.schema and not op.bodies:
             facts = self.infer(op, op.inputs)
             if op.type in _DOUBTS and _DOUBTS[op.type](op, facts[0][1]):
-                facts = [
-                    (dtype, shape and tuple(unknown() for _ in shape)) for dtype, shape in facts
-                ]
+                facts = [(dtype, _beyond_doubt(op, shape)) for dtype, shape in facts]
         else:
             facts = [(None, _believed(op, value)) for value in op.outputs]
         for value, (dtype, shape) in zip(op.outputs, facts, strict=False):
@@ -187,14 +185,34 @@ def _either(first: Value, second: Value) -> Facts:
 def _believed(op: Op, value: Value | None) -> Shape | None:
     """The declared shape of an unknown operator's result: there is nothing else to go by.
 
-    A model whose inputs were made dynamic afterwards still declares the old lengths.
+    A model whose inputs were made dynamic afterwards still declares the old lengths. So beside a
+    dynamic input, it must admit to being dynamic, and is not believed on what may be the batch.
     """
-    if value is None or op.schema or any(v.static_shape is None for v in op.reads):
-        return None
-    return declared_shape(value.source)
+    shape = None if value is None or op.schema else declared_shape(value.source)
+    if shape is None or all(v.static_shape is not None for v in op.reads):
+        return shape
+    is_stale = frozenset not in map(type, shape)
+    return tuple(unknown() if is_stale or not axis or d == 1 else d for axis, d in enumerate(shape))
 
 
 # Where onnx's inference and the runtimes are known to differ about a length.
+
+
+def _beyond_doubt(op: Op, shape: Shape | None) -> Shape | None:
+    """The batch and the channels, where `op` surely leaves them alone."""
+    if shape is None:
+        return None
+    before = () if _crops(op) else op.reads[0].shape or ()
+    return tuple(
+        d
+        if axis < 2 and (d in before[axis : axis + 1] or op.type == "ConvTranspose")
+        else unknown()
+        for axis, d in enumerate(shape)
+    )
+
+
+def _crops(op: Op) -> bool:
+    return op.attrs.get("coordinate_transformation_mode") == "tf_crop_and_resize"
 
 
 def _window_starts_in_padding(op: Op, shape: Shape | None) -> bool:
@@ -216,8 +234,7 @@ def _pads_by_itself(op: Op, _: Shape | None) -> bool:
 def _rounds_a_length(op: Op, _: Shape | None) -> bool:
     floats = [v.operand() for v in op.reads[1:] if v.is_small and v.dtype == Type.FLOAT]
     inexact = any(x * 64 % 1 for scales in floats for x in scales.ravel().tolist())
-    crops = op.attrs.get("coordinate_transformation_mode") == "tf_crop_and_resize"
-    return inexact or crops or "keep_aspect_ratio_policy" in op.attrs
+    return inexact or _crops(op) or op.attrs.get("keep_aspect_ratio_policy", "stretch") != "stretch"
 
 
 _DOUBTS: dict[str, Callable[[Op, Shape | None], bool]] = {

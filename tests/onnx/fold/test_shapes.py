@@ -42,6 +42,17 @@ def test_stale_declarations_are_not_believed(fold):
     assert fold(model(text), runs=False).ops == ["Relu", "Shape"]
 
 
+@pytest.mark.parametrize(
+    ("given", "declared", "believed"),
+    [("2,3", "2,8", True), ("N,3", "N,8", True), ("N,3", "2,8", False), ("N,M", "K,1", False)],
+)
+def test_an_unknown_operator_is_believed_unless_it_looks_stale(fold, given, declared, believed):
+    text = f"""(float[{given}] x) => (int64[1] y) <float[{declared}] r> {{
+        r = local.Custom(x)
+        y = Shape<start=1>(r) }}"""
+    assert ("Shape" not in fold(model(text), runs=False).ops) == believed
+
+
 def test_a_length_that_may_be_broadcast_is_not_taken_for_either_operand(fold):
     text = """(float[A] x, float[B] z) => (int64[3] y) {
         m = Add(x, z)
