@@ -11,8 +11,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from arena._host.duplicates import originals
 from arena._host.files import Piece
-from arena.export._duplicates import originals
 from arena.export._tensors import Tensor
 
 _MAGIC = b"ARENABIN"

@@ -15,6 +15,7 @@ from typing import Any, BinaryIO, NamedTuple
 import numpy as np
 
 from arena import Blob, Context, FormatError
+from arena._host.arguments import require_context
 from arena._host.files import Progress, StrPath, replacing, write_pieces
 from arena._host.impostors import impostor
 from arena.export._tensors import checked_tensors
@@ -73,6 +74,7 @@ def load_safetensors(ctx: Context, path: StrPath) -> dict[str, Blob]:
 
     Raises `FormatError` if the file is damaged or has a dtype that no blob can hold.
     """
+    require_context(ctx)
     with _open(path) as file, ctx.speculate() as checkpoint:
         status = os.fstat(file.fileno())
         try:

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Generic, NamedTuple, TypeVar
 
 from arena import Blob
+from arena._host.arguments import require_named_blobs
 
 Code = TypeVar("Code")
 
@@ -23,21 +24,9 @@ def checked_tensors(
 
     `codes` is keyed by the dtype's name, which spares the slow import of ml_dtypes.
     """
-    if not isinstance(blobs, Mapping):
-        raise TypeError(f"expected a mapping of names to blobs, not {type(blobs).__name__}")
+    require_named_blobs(blobs)
     tensors = []
     for name, blob in blobs.items():
-        if not isinstance(name, str):
-            raise TypeError(f"a tensor's name must be a str, not {name!r}")
-        try:
-            name.encode()
-        except UnicodeEncodeError:
-            raise ValueError(f"the tensor name {name!r} is not valid Unicode: rename it") from None
-        if not isinstance(blob, Blob):
-            raise TypeError(
-                f"tensor {name!r} is a {type(blob).__name__}, not a Blob: "
-                "make one with ctx.put(array) or ctx.adopt(array)"
-            )
         code = codes.get(blob.dtype.name)
         if code is None or not blob.dtype.isnative:
             raise TypeError(

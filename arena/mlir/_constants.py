@@ -8,10 +8,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from arena import Blob, Context, FormatError
+from arena._host.arguments import require_context
 from arena.mlir._bindings import Attribute, MlirContext, Operation, Type, bindings, carrier
 from arena.mlir._bytecode import dense_bytes, resource_bytes
 from arena.mlir._registry import ensure_registry, find_registry, resource_key
-from arena.mlir._tracing import check, register_tracers, require_context
+from arena.mlir._tracing import check, register_tracers
 from arena.mlir._types import Layout, layout_of, tensor_type
 
 # Dense constants below this size are shapes, indices and the like, which passes need to read.

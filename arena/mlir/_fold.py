@@ -6,9 +6,9 @@ bytes only at its results. The IR is edited last, when nothing can be refused an
 
 import math
 from collections import Counter
-from collections.abc import Callable
 
 from arena import Blob, BudgetExceededError, Context, FormatError
+from arena._host.files import Progress
 from arena._host.folding import FoldPolicy, FoldReport, Judge, Refusal
 from arena.mlir import _elementwise, _movement
 from arena.mlir._bindings import (
@@ -35,7 +35,7 @@ def fold(
     module: Module,
     policy: FoldPolicy | None = None,
     *,
-    progress: Callable[[int, int], object] | None = None,
+    progress: Progress | None = None,
 ) -> FoldReport:
     """Fold, in place, the operations on resources and on dense constants of 1 KiB or more.
 

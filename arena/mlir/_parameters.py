@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from arena import ArenaError, Blob, Context
+from arena._host.arguments import require_named_blobs
 from arena.mlir._bindings import (
     Attribute,
     MlirContext,
@@ -55,6 +56,7 @@ def parameter_provider(blobs: Mapping[str, Blob], *, scope: str = "model") -> An
 
     It holds views, so the bytes stay until IREE lets go of them, whatever gc frees meanwhile.
     """
+    require_named_blobs(blobs)
     from iree.runtime import ParameterIndex
 
     index = ParameterIndex()

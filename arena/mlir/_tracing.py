@@ -12,6 +12,7 @@ from contextlib import suppress
 from typing import Any
 
 from arena import Context, StaleBlobError, register_tracer
+from arena._host.arguments import require_context
 from arena.mlir._bindings import (
     Attribute,
     Bindings,
@@ -42,13 +43,6 @@ def check(ctx: Context, module: Module) -> None:
         for key in _keys(generic_text(operation)):
             if key in registry.owners:
                 registry.blob(key)
-
-
-def require_context(ctx: object) -> None:
-    """Refuse anything but an arena context. An MLIR one is the likely slip."""
-    if not isinstance(ctx, Context):
-        kind = type(ctx)
-        raise TypeError(f"expected an arena.Context, not {kind.__module__}.{kind.__name__}")
 
 
 def generic_text(operation: Operation) -> bytes:

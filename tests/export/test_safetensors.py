@@ -230,3 +230,9 @@ def test_real_bert_is_mapped_and_survives_a_round_trip_in_bfloat16(ctx, path):
             assert np.array_equal(blob.numpy(), expected)
             assert halved[name].numpy().tobytes() == expected.astype("bfloat16").tobytes()
     path.unlink()
+
+
+def test_a_load_without_a_context_says_so(path):
+    save_safetensors({}, path)
+    with pytest.raises(TypeError, match=r"expected an arena\.Context"):
+        load_safetensors(None, path)

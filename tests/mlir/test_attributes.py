@@ -166,6 +166,9 @@ def test_arguments_in_the_wrong_place_are_named(ctx, ir):
             call(mlir, module)
         with pytest.raises(TypeError, match="expected an MLIR Module"):
             call(ctx, "module {}")
+    for blobs in [ctx.put(WEIGHTS)], {"w": WEIGHTS}, {1: ctx.put(WEIGHTS)}:
+        with pytest.raises(TypeError, match=r"mapping|ctx\.put|must be a str"):
+            arena.mlir.parameter_provider(blobs)
 
 
 def test_the_registry_goes_with_the_mlir_context(ctx, ir):
