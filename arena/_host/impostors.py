@@ -1,5 +1,7 @@
 """The files that people most often give in place of a model."""
 
+import re
+
 
 def impostor(head: bytes) -> str | None:
     """What a file that starts like this really is, if it is a usual mistake, and the way out."""
@@ -14,4 +16,8 @@ def impostor(head: bytes) -> str | None:
         return (
             "is an archive or a PyTorch checkpoint. Unpack it, or export it to ONNX or safetensors."
         )
+    if head.startswith((b"GGUF", b"\x93NUMPY")):
+        return "is a GGUF or NumPy file. Convert it to ONNX or safetensors."
+    if re.match(rb'{\s*"[\w.-]+"\s*:', text):
+        return "is JSON, such as a configuration or an index of shards. Give the file of weights."
     return None

@@ -43,8 +43,7 @@ def add_parser(commands: Commands) -> None:
 def run(args: argparse.Namespace) -> None:
     from arena.export import save_safetensors, to_c
 
-    to_folder = args.output.endswith(os.sep) or os.path.isdir(args.output)
-    format_name = args.format or ("c" if to_folder else "safetensors")
+    format_name = args.format or _implied_format(args.output)
     if format_name != "c" and (args.prefix is not None or args.no_embed):
         raise ValueError("--prefix and --no-embed are options for C: add --format c")
 
@@ -66,6 +65,18 @@ def run(args: argparse.Namespace) -> None:
         plural = "" if len(blobs) == 1 else "s"
         print(f"Exported {len(blobs):,} tensor{plural} of {format_size(nbytes)}:")
         print_table([(path, format_size(size)) for path, size in files.items()], "<>")
+
+
+def _implied_format(output: str) -> str:
+    if output.endswith(os.sep) or os.path.isdir(output):
+        return "c"
+    # Safetensors under such a name is a slip, and may replace the user's model or source.
+    if output.lower().endswith((".c", ".h", ".s", ".onnx")):
+        raise ValueError(
+            f"{output} is not named like safetensors: "
+            "for C give a folder and --format c, else add --format safetensors"
+        )
+    return "safetensors"
 
 
 def _constants(ctx: arena.Context, path: str) -> dict[str, arena.Blob]:

@@ -68,6 +68,10 @@ def test_safetensors_need_no_extra(monkeypatch):
         ("notes.txt -o out", "notes.txt"),
         ("in.onnx -o out --format c --prefix my-net", "'my-net' is no C identifier"),
         ("in.onnx -o out --prefix net", "add --format c"),
+        ("in.onnx -o weights.h", "give a folder and --format c"),
+        ("in.onnx -o in.onnx", "not named like safetensors"),
+        ("model.safetensors.index.json -o out", "an index of shards"),
+        ("array.npy -o out", "is a GGUF or NumPy file"),
         ("in.onnx -o nowhere/out", "nowhere/out: Its folder does not exist"),
         ("in.onnx -o notes.txt --format c", "notes.txt"),
         ("in.onnx -o . --format safetensors", "Is a folder"),
@@ -76,6 +80,8 @@ def test_safetensors_need_no_extra(monkeypatch):
 def test_a_failure_is_one_line_and_writes_nothing(arguments, cause, capsys):
     Path("cut.safetensors").write_bytes(Path("in.safetensors").read_bytes()[:-1])
     Path("notes.txt").write_text("Not a model.\n")
+    Path("model.safetensors.index.json").write_text(json.dumps({"weight_map": {}}, indent=2))
+    np.save("array.npy", np.ones(3))
     before = sorted(os.listdir())
     assert main(["export", *arguments.split()]) == 1
     output = capsys.readouterr()
