@@ -35,8 +35,13 @@ _KEYWORDS = (
     "inline|int|long|register|restrict|return|short|signed|sizeof|static|struct|switch|typedef|"
     "union|unsigned|void|volatile|while"
 )
-# With `-I.`, PREFIX.h would be found in place of these, which it needs itself.
-_INCLUDED = "dlpack|endian|errno|fcntl|features|stddef|stdint|stdio|string|strings|unistd"
+# With `-I.`, PREFIX.h would be found in place of these: those of ISO C, those that the C library
+# includes from them, and those that PREFIX.h needs itself.
+_HEADERS = (
+    "assert|complex|ctype|errno|fenv|float|inttypes|iso646|limits|locale|math|setjmp|signal|"
+    "std(align|arg|atomic|bit|bool|ckdint|def|int|io|lib|noreturn)|string|tgmath|threads|time|"
+    "uchar|wchar|wctype|alloca|endian|features|strings|syslimits|dlpack|fcntl|unistd"
+)
 
 
 def to_c(
@@ -79,7 +84,7 @@ def _check_prefix(prefix: str) -> None:
             f"the prefix {prefix!r} is no C identifier: "
             "use ASCII letters, digits and '_', with no digit first, and no keyword"
         )
-    if re.fullmatch(_INCLUDED, prefix):
+    if re.fullmatch(_HEADERS, prefix):
         raise ValueError(f"the prefix {prefix!r} would hide the real {prefix}.h: choose another")
 
 

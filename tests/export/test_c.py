@@ -194,7 +194,7 @@ def test_the_real_dlpack_header_may_come_before_or_after(folder, compiler, ours_
 
 @pytest.mark.ci
 def test_over_2_gib_of_weights_link_and_stay_out_of_the_source(ctx, tmp_path):
-    huge = ctx.put(np.arange(2**20, dtype=np.int32)).broadcast_to((520, 2**20))
+    huge = ctx.put(np.arange(2**20, dtype=np.int32)).broadcast_to((513, 2**20))
     to_c({"huge": huge, "past it": ctx.put(np.int32(7))}, tmp_path)
     main = """#include <stdio.h>
     #include "weights.h"
@@ -202,13 +202,15 @@ def test_over_2_gib_of_weights_link_and_stay_out_of_the_source(ctx, tmp_path):
     int main(int argc, char **argv) {
         const int32_t *huge = weights_find("huge")->data, *past = weights_find("past it")->data;
         variable += ++zeroed[argc];
-        printf("%d %d %d", huge[(520 << 20) - 1], *past, variable);
+        printf("%d %d %d", huge[(513 << 20) - 1], *past, variable);
         return !argv;
     }\n"""
     try:
         for compiler in ("gcc", "clang"):
-            assert run(build(tmp_path, main, compiler=compiler)).stdout == f"{2**20 - 1} 7 2"
-            (tmp_path / "a.out").unlink()
+            # A build id is a hash of the whole program, and takes most of the linker's time.
+            program = build(tmp_path, main, "-Wl,--build-id=none", compiler=compiler)
+            assert run(program).stdout == f"{2**20 - 1} 7 2"
+            program.unlink()
         assert (tmp_path / "weights.bin").stat().st_size > 2**31
         assert sum(path.stat().st_size for path in tmp_path.glob("weights.[hS]")) < 10_000
     finally:
@@ -217,7 +219,11 @@ def test_over_2_gib_of_weights_link_and_stay_out_of_the_source(ctx, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "prefix", ["", "1st", "my-net", "a b", "a/b", "../up", "é", "net\n", "a*/", "int", "stdint"]
+    "prefix",
+    [
+        *["", "1st", "my-net", "a b", "a/b", "../up", "é", "net\n", "a*/", "int"],
+        *["stdint", "stdarg", "math", "alloca"],
+    ],
 )
 def test_a_prefix_that_c_cannot_use_is_refused(ctx, tmp_path, prefix):
     with pytest.raises(ValueError, match="prefix"):
