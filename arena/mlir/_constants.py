@@ -1,6 +1,5 @@
 """Blobs as MLIR attributes, and MLIR's constants as blobs."""
 
-import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -113,9 +112,13 @@ class Constant:
             constant = cls.of(operation.attributes[name])
         except TypeError:
             return None
-        if constant and isinstance(constant.attribute.type, bindings(operation).RankedTensorType):
-            return constant
-        return None
+        if constant is None or not isinstance(
+            constant.attribute.type, bindings(operation).RankedTensorType
+        ):
+            return None
+        # The attribute of a quantized constant holds only the codes of its values.
+        is_plain = all(result.type == constant.attribute.type for result in operation.results)
+        return constant if is_plain else None
 
     @property
     def is_splat(self) -> bool:
@@ -131,34 +134,35 @@ class Constant:
         With `borrow`, the blob may be over MLIR's own memory, and must be freed before that is.
         """
         if self.is_resource:
-            return self._read_resource(ctx)
-        shape = () if self.is_splat else self.layout.shape
+            key = resource_key(self.attribute)
+            registry = find_registry(self.attribute.context)
+            if registry is not None and key in registry.owners:
+                ours = registry.blob(key)
+                self._require_size(key, ours.nbytes)
+                return reinterpret(ctx, ours, self.layout)  # A pass may have changed the type.
+            array = self._foreign_elements(key)
+        else:
+            array = self._dense_elements()
+        array = _canonical(array.reshape(() if self.is_splat else self.layout.shape))
+        return ctx.adopt(array) if borrow else ctx.put(array)
+
+    def _dense_elements(self) -> NDArray[Any]:
         dtype = self.layout.dtype
         # Some builds crash when they are asked for a buffer of any other type, or of an i1 splat.
         if dtype.isbuiltin == 1 and dtype.kind != "c" and not self.is_splat:
-            array = np.asarray(memoryview(self.attribute))
-        else:
-            array = np.frombuffer(dense_bytes(self.attribute), dtype)
-        array = _canonical(array.view(dtype).reshape(shape))
-        return ctx.adopt(array) if borrow else ctx.put(array)
+            return np.asarray(memoryview(self.attribute)).view(dtype)
+        return np.frombuffer(dense_bytes(self.attribute), dtype)
 
-    def _read_resource(self, ctx: Context) -> Blob:
-        key = resource_key(self.attribute)
-        registry = find_registry(self.attribute.context)
-        if registry is not None and key in registry.owners:
-            ours = registry.blob(key)
-            self._require_size(key, ours.nbytes)
-            return reinterpret(ctx, ours, self.layout)  # A pass may have changed the type.
+    def _foreign_elements(self, key: str) -> NDArray[Any]:
         data = resource_bytes(self.attribute, key)
-        if data is None and math.prod(self.layout.shape) > 0:
+        if data is None and self.layout.nbytes > 0:
             raise FormatError(
                 f"the resource {key!r} has no data. Its file was printed with resources elided, "
                 "or lacks the dialect_resources section: text cannot name an existing resource"
             )
         data = data or memoryview(b"")
         self._require_size(key, data.nbytes)
-        array = np.frombuffer(data, self.layout.dtype).reshape(self.layout.shape)
-        return ctx.put(_canonical(array))
+        return np.frombuffer(data, self.layout.dtype)
 
     def _require_size(self, key: str, size: int) -> None:
         if size != self.layout.nbytes:

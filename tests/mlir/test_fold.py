@@ -32,7 +32,7 @@ def test_a_chain_gives_bytes_only_to_its_result(ctx, ir):
     module = function(ir, chain(8), w=weights)
     report = arena.mlir.fold(ctx, module)
     assert ctx.stats().live_blobs == 2
-    assert ctx.stats().peak_resident_bytes < 2.5 * array.nbytes
+    assert ctx.stats().peak_resident_bytes < 3 * array.nbytes  # No room for a third.
     assert names(module) == ["arith.constant"]
     assert report.folded == {"arith.negf": 1, "arith.addf": 8}
     assert (report.nodes_before, report.nodes_after) == (12, 3)
@@ -186,7 +186,9 @@ def test_the_policy_can_leave_an_operation(ctx, ir, policy, reason):
         ("arith.fptosi %a : $a to $b", "$b", np.float32([np.nan]), np.int32([0]), "undefined"),
         ("arith.fptoui %a : $a to $b", "$b", np.float32([-1]), np.int32([0]), "undefined"),
         ("arith.truncf %a upward : $a to $b", "$b", np.ones(1), np.float32([0]), "unsupported"),
-        ("math.ctlz %a : $a", "$a", np.int8([1]), np.int8([1]), "unsupported"),
+        ("math.ipowi %a, %b : $a", "$a", np.int8([2, 0]), np.int8([1, -1]), "undefined"),
+        ("math.fma %a, %a, %a : $a", "$a", np.ones(1), np.int8(0), "unsupported"),
+        ("stablehlo.dot %a, %a : ($a, $a) -> $b", "$b", np.int8([1]), np.int8(1), "unsupported"),
         *[
             (
                 f"{name} %a : $a to {result}",
@@ -209,6 +211,50 @@ def test_what_has_no_sure_value_is_left_with_its_reason(ctx, iree, text, result,
     before = str(module), ctx.stats().live_blobs
     assert reasons(arena.mlir.fold(ctx, module)) == [(text.split()[0], reason)]
     assert (str(module), ctx.stats().live_blobs) == before
+
+
+def test_the_codes_of_a_quantized_constant_are_not_taken_for_its_values(ctx, iree):
+    codes = f"{literal(np.arange(1024).astype('i1'))} : tensor<1024xi8>"
+    a, b = (f"tensor<1024x!quant.uniform<i8:f32, {scale}>>" for scale in (1.0, 2.0))
+    body = f"""
+        %a = "stablehlo.constant"() {{value = {codes}}} : () -> {a}
+        %b = "stablehlo.constant"() {{value = {codes}}} : () -> {b}
+        %r = stablehlo.compare EQ, %a, %b : ({a}, {b}) -> tensor<1024xi1>
+        return %r : tensor<1024xi1>"""
+    module = function(iree, body)
+    before = str(module)
+    arena.mlir.fold(ctx, module)
+    assert arena.mlir.externalize(ctx, module) == {}
+    assert str(module) == before
+
+
+def test_scalar_operands_join_a_fold_once_mlir_has_canonicalized_them(ctx, iree):
+    from iree.compiler.passmanager import PassManager
+
+    body = """
+        %two = arith.constant 2.0 : f32
+        %row = arith.constant 3 : index
+        %twos = tensor.splat %two : $w
+        %twice = arith.mulf %w, %twos : $w
+        %r = tensor.extract_slice %twice[%row, 0] [1, 128] [1, 1] : $w to tensor<128xf32>
+        return %r : tensor<128xf32>"""
+    module = function(iree, body, w=ctx.put(WEIGHTS))
+    PassManager.parse("builtin.module(canonicalize)").run(module.operation)
+    arena.mlir.fold(ctx, module)
+    assert_same_bits(returned(ctx, module)[0], WEIGHTS[3] * 2)
+
+
+def test_a_foreign_resource_takes_no_room_in_the_arena_while_it_is_folded(ir):
+    weights = np.tile(WEIGHTS, (32, 1))
+    tensor = "tensor<8192x128xf32>"
+    text = f"""func.func @main() -> {tensor} {{
+        %w = arith.constant dense_resource<w> : {tensor}
+        {NEGATE.replace("$w", tensor)}
+    }}"""
+    module = ir.Module.parse(with_resource(text, weights))
+    with arena.Context(budget=weights.nbytes * 3 // 2) as ctx:
+        assert arena.mlir.fold(ctx, module).left == []
+        assert_same_bits(returned(ctx, module)[0], -weights)
 
 
 def test_a_chain_folds_up_to_an_undefined_step(ctx, ir):

@@ -1,5 +1,7 @@
 """Each rule gives the bits that MLIR's own folders, or StableHLO's interpreter, give."""
 
+import ctypes
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -145,7 +147,61 @@ def test_select_and_operations_on_signs_and_bits(like_mlir):
         like_mlir("math.copysign %a, %b : $a", "$a", *pair(element))
     for element in INTEGERS:
         like_mlir("math.absi %a : $a", "$a", pair(element)[0])
-        like_mlir("math.ctpop %a : $a", "$a", pair(element)[0])
+    for element in "i1", *INTEGERS:
+        a = pair(element)[0]
+        counts = np.arange(SIZE) % (8 * a.itemsize)
+        shifted = (
+            [] if element == "i1" else [a >> counts.astype(a.dtype), a << counts.astype(a.dtype)]
+        )
+        for name in "ctpop", "ctlz", "cttz":
+            for operand in a, *shifted:
+                like_mlir(f"math.{name} %a : $a", "$a", operand)
+
+
+def test_integer_powers_wrap_and_round_towards_zero(like_mlir, like_stablehlo):
+    for element in INTEGERS:
+        a, b = pair(element)
+        a[(a == 0) & (b < 0)] = -1
+        like_mlir("math.ipowi %a, %b : $a", "$a", a, b)
+    like_stablehlo("power %a, %b : $a", "$a", a, b % 70 - 3 * (a != 0))
+    like_stablehlo("power %a, %b : $a", "$a", *pair("ui8"))
+
+
+def test_integer_powers_of_floats_match_to_the_last_bit(like_mlir):
+    for element in WIDE_FLOATS:
+        for integer in "i8", "i64":
+            operands = uniform(element, -9, 9), uniform(integer, -30, 30, seed=1)
+            like_mlir("math.fpowi %a, %b : $a, $b", "$a", *operands)
+            like_mlir("math.fpowi %a, %b : $a, $b", "$a", pair(element)[0], pair(integer)[1])
+    like_mlir("math.fpowi %a, %b : $a, $b", "$a", pair("f32")[0], np.zeros(SIZE, "i4"))
+
+
+def test_a_fused_multiply_add_rounds_once(ctx, ir):
+    fmaf = ctypes.CFUNCTYPE(*[ctypes.c_float] * 4)(("fmaf", ctypes.CDLL("libm.so.6")))
+    a, b = pair("f32")
+    c = np.roll(b, 3)
+    # Products halfway between two floats, which an addend too small for float64 must decide.
+    a[64:128] = 1 + np.arange(1, 128, 2) / 2**12
+    b[64:128], c[64:128] = 1 + 2**-12, np.tile([2**-80, -(2**-80)], 32)
+    ours, _ = folded_both_ways(ctx, ir, "math.fma %a, %b, %c : $a", "$a", (a, b, c), "arith")
+    assert_same_bits(ours, np.float32([*map(fmaf, a, b, c)]))
+
+
+def test_operations_of_newer_dialects(ctx, iree, like_mlir):
+    for name in "maximumnumf", "minimumnumf":
+        like_mlir(f"arith.{name} %a, %b : $a", "$a", *pair("f32"))
+    like_mlir(
+        f"arith.convertf %a : $a to {tensor('bf16')}",
+        tensor("bf16"),
+        uniform("bf16", -9, 9).astype("f2"),
+    )
+    a = pair("f16")[0]
+    bounds = np.full_like(a, -1), np.full_like(a, 2)
+    text = "math.clampf %a to [%b, %c] : $a"
+    ours, _ = folded_both_ways(ctx, iree, text, "$a", (a, *bounds), "arith")
+    assert_same_bits(ours, np.clip(a, *bounds))
+    ours, _ = folded_both_ways(ctx, iree, "math.isnormal %a : $a", tensor("i1"), [a], "arith")
+    assert_same_bits(ours, ~np.isin(a.view("u2") >> 10 & 31, [0, 31]))
 
 
 @pytest.mark.parametrize(
@@ -291,7 +347,7 @@ def test_stablehlo_bits_and_conversions(like_stablehlo):
         for name in "and", "or", "xor", "shift_left", "shift_right_logical":
             like_stablehlo(f"{name} %a, %b : $a", "$a", a, b % 8)
         like_stablehlo("shift_right_arithmetic %a, %b : $a", "$a", a, b % 8)
-        for name in "not", "popcnt":
+        for name in "not", "popcnt", "count_leading_zeros":
             like_stablehlo(f"{name} %a : $a", "$a", a)
     for source in "i1", "i32", "ui8", "f32":
         for target in "i1", "i8", "ui32", "bf16", "f64":
