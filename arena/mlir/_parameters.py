@@ -13,6 +13,7 @@ from arena.mlir._bindings import (
     MlirContext,
     Module,
     Operation,
+    Type,
     bindings,
     nested_operations,
     operation_of,
@@ -22,6 +23,12 @@ from arena.mlir._tracing import check, generic_text
 
 _PARAMETER_NAME = re.compile(rb'parameter\.named<(?:"[^"]*"::)?"([\w.$-]+)"')
 _NOT_IN_NAMES = re.compile(r"[^\w.$-]", re.ASCII)  # IREE prints names without escaping them.
+
+# IREE changes these element types, but not the bytes of a parameter: f64 would be read as f32. So
+# a parameter has the signless integers of that size, and a cast follows its load.
+_STORED_AS = {"f64": "i64", "index": "i64", **{f"ui{n}": f"i{n}" for n in (8, 16, 32, 64)}}
+# A global has no place for that cast, and no cast gives a complex number.
+_NARROWED = ("f64", "index", "complex<f64>")
 
 
 def externalize(ctx: Context, module: Module, *, scope: str = "model") -> dict[str, Blob]:
@@ -81,7 +88,10 @@ def _large_constants(root: Operation) -> Iterator[tuple[Operation, Constant]]:
     for operation in nested_operations(root):
         constant = Constant.in_operation(operation)
         if constant and constant.stored_bytes >= LARGE_BYTES and _module_of(operation) == root:
-            yield operation, constant
+            element = str(constant.attribute.type.element_type)
+            is_cast = operation.name in CONSTANT_OPERATIONS and element in _STORED_AS
+            if is_cast or element not in _NARROWED:
+                yield operation, constant
 
 
 def _module_of(operation: Operation) -> Operation:
@@ -101,7 +111,7 @@ class _Parameters:
         self._scope = scope
         self._symbols = {_symbol(op) for op in self._body if "sym_name" in op.attributes}
         self._names = {name.decode() for name in _PARAMETER_NAME.findall(generic_text(root))}
-        self._globals: dict[tuple[Blob, Any], str] = {}
+        self._globals: dict[tuple[Blob, Type], str] = {}
         self._serial = 0
 
     def initialize(self, global_op: Operation, constant: Constant, blob: Blob) -> None:
@@ -114,8 +124,12 @@ class _Parameters:
 
     def replace_with_load(self, constant_op: Operation, blob: Blob) -> None:
         """Replace a constant with the load of a global, which equal constants share."""
-        ir, mlir_type = self._ir, constant_op.result.type
+        ir, wanted = self._ir, constant_op.result.type
         with constant_op.context, constant_op.location:
+            mlir_type, element = wanted, str(wanted.element_type)
+            if element in _STORED_AS:
+                stored = ir.Type.parse(_STORED_AS[element])
+                mlir_type = ir.RankedTensorType.get(wanted.shape, stored, wanted.encoding)
             if (blob, mlir_type) not in self._globals:
                 name = self._globals[blob, mlir_type] = self._fresh_name("constant")
                 definition = {
@@ -131,10 +145,13 @@ class _Parameters:
                 "is_immutable": ir.UnitAttr.get(),
             }
             here = ir.InsertionPoint(constant_op)
-            load = ir.Operation.create(
+            value = ir.Operation.create(
                 "util.global.load", results=[mlir_type], attributes=reference, ip=here
-            )
-        constant_op.result.replace_all_uses_with(load.result)
+            ).result
+            if mlir_type != wanted:
+                cast = _cast_name(constant_op.name, element)
+                value = ir.Operation.create(cast, [wanted], [value], ip=here).result
+        constant_op.result.replace_all_uses_with(value)
         constant_op.erase()
 
     def _fresh_name(self, stem: str) -> str:
@@ -142,12 +159,18 @@ class _Parameters:
             self._serial += 1
         return name
 
-    def _add(self, name: str, blob: Blob, mlir_type: Any) -> Attribute:
+    def _add(self, name: str, blob: Blob, mlir_type: Type) -> Attribute:
         self.blobs[name] = blob
         self._names.add(name)
         scope = f'"{self._scope}"::' if self._scope else ""
         text = f'#stream.parameter.named<{scope}"{name}"> : {mlir_type}'
         return self._ir.Attribute.parse(text, mlir_type.context)
+
+
+def _cast_name(constant_name: str, element: str) -> str:
+    if constant_name == "stablehlo.constant":
+        return "stablehlo.bitcast_convert"
+    return "arith.index_cast" if element == "index" else "arith.bitcast"
 
 
 def _symbol(operation: Operation) -> str:

@@ -21,10 +21,11 @@ def run():
     from iree.compiler import ir
     from iree.compiler.api import Session
 
-    example, session = runpy.run_path(str(EXAMPLE)), Session()
-    session.set_flags(*example["FLAGS"])
+    example = runpy.run_path(str(EXAMPLE))
 
-    def run(module, parameters, x):
+    def run(module, parameters, x, *flags):
+        session = Session()
+        session.set_flags(*example["FLAGS"], *flags)
         program = example["compile_module"](session, ir.Module.parse(str(module), session.context))
         return example["run"](iree.runtime.Config("local-sync"), program, parameters, x)
 
@@ -91,6 +92,57 @@ def test_globals_give_their_parameters_distinct_plain_names(ctx, iree, run):
     assert list(parameters) == ["a_b", "a_b_0", "constant_0", "constant_1"]
     expected = np.where(mask[:512], WEIGHTS, -WEIGHTS) + WEIGHTS * (WEIGHTS + 1)
     assert_same_bits(run(module, parameters, WEIGHTS), expected)
+
+
+def adding(ir, dialect, element, conversion, values):
+    """main(x) = x + values, which `conversion` takes from the constant %w to the floats %floats."""
+    text = f"""
+    func.func @main(%x: $t) -> $t {{
+      %w = {dialect}.constant dense_resource<w> : $w
+      {conversion}
+      %r = arith.addf %x, %floats : $t
+      return %r : $t
+    }}""".replace("$t", TYPE).replace("$w", f"tensor<512x{element}>")
+    return ir.Module.parse(with_resource(text, values, alignment=8))
+
+
+@pytest.mark.parametrize(
+    ("dialect", "element", "dtype", "conversion"),
+    [
+        ("stablehlo", "ui16", "u2", "%floats = stablehlo.convert %w : ($w) -> $t"),
+        (
+            "arith",
+            "index",
+            "i8",
+            "%i = arith.index_cast %w : $w to tensor<512xi32>\n"
+            "%floats = arith.uitofp %i : tensor<512xi32> to $t",
+        ),
+    ],
+)
+def test_iree_runs_parameters_of_types_that_it_converts(
+    ctx, iree, run, dialect, element, dtype, conversion
+):
+    module = adding(iree, dialect, element, conversion, (WEIGHTS * 100).astype(dtype))
+    parameters = arena.mlir.externalize(ctx, module)
+    assert parameters["constant_0"].dtype == dtype
+    assert_same_bits(run(module, parameters, WEIGHTS), WEIGHTS * 101)
+
+
+def test_iree_never_reads_an_f64_parameter_as_f32(ctx, iree, run):
+    module = adding(
+        iree, "arith", "f64", "%floats = arith.truncf %w : $w to $t", WEIGHTS.astype("f8")
+    )
+    parameters = arena.mlir.externalize(ctx, module)
+    result = run(module, parameters, WEIGHTS, "--iree-input-demote-f64-to-f32=false")
+    assert_same_bits(result, WEIGHTS * 2)
+    with pytest.raises(RuntimeError, match="could not compile"):
+        run(module, parameters, WEIGHTS, "--iree-input-demote-f64-to-f32=true")
+
+
+@pytest.mark.parametrize("element", ["f64", "index"])
+def test_a_global_whose_type_iree_narrows_keeps_its_value(ctx, iree, element):
+    text = f"util.global private @w = {literal(np.arange(512))} : tensor<512x{element}>"
+    assert arena.mlir.externalize(ctx, iree.Module.parse(text)) == {}
 
 
 def test_a_name_that_the_module_already_uses_is_not_given_again(ctx, iree):
