@@ -105,7 +105,8 @@ class Evaluator:
         if kind in control.CONTAINERS:
             return [self._settled(control.CONTAINERS[kind](*operands, **op.attrs))]
         if kind == "Constant":
-            return [self._settled(literal(*next(iter(op.attrs.items()))))]
+            [(name, given)] = op.attrs.items()
+            return [self._settled(literal(name, given))]
         if not op.schema or op.bodies:
             raise Refusal("unsupported", f"what {op.type} computes is not known")
         if kind in ("Shape", "Size"):
@@ -258,13 +259,12 @@ def _range(start: Array, limit: Array, delta: Array) -> Array:
 
 
 def _check_finite(op: Op, operands: Sequence[Data], results: Sequence[Data], judge: Judge) -> None:
-    if op.type in judge.policy.force or all(
-        isinstance(x, arena.Blob) or is_finite(x) for x in results
-    ):
+    arrays = [x for x in results if isinstance(x, np.ndarray | np.generic)]
+    if op.type in judge.policy.force or is_finite(arrays):
         return
-    given = [np.array([x for x in op.attrs.values() if type(x) is float]), *operands]
     if any(x is not None and 0 in describe(x)[1] for x in operands):
         return  # The largest of no numbers is defined to be an infinity.
+    given = [np.array([x for x in op.attrs.values() if type(x) is float]), *operands]
     if all(x is None or (describe(x)[0] != Type.STRING and is_finite(x)) for x in given):
         raise Refusal("non-finite", NON_FINITE)
 

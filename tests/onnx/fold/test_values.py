@@ -230,6 +230,15 @@ def test_an_invalid_node_is_left_for_the_runtime_to_report(fold, call):
     assert [reason for _, reason in fold(invalid, runs=False).left] == ["undefined"]
 
 
+@pytest.mark.parametrize(
+    "call", ["Constant()", "Reshape(w)", 'Conv("", w)', "Transpose<perm=1.0>(w)", "Neg<odd=1>(w)"]
+)
+def test_a_malformed_node_stays_as_it_is(fold, call):
+    loaded = fold.load(model(f"() => (float[N] y) {{ y = {call} }}", w=normal(4)))
+    report = arena.onnx.fold(loaded)
+    assert (len(report.left), report.nodes_after) == (1, 1)
+
+
 def test_a_result_that_the_libraries_dispute_is_left(fold):
     text = """() => (float[1,1,N] y) {
         y = AveragePool<kernel_shape=[2], dilations=[2], auto_pad="SAME_UPPER">(w) }"""
