@@ -44,7 +44,9 @@ def as_size(size: SupportsIndex | float | str) -> int:
         import bitmath
 
         try:
-            count = bitmath.parse_string(size.strip(), system=bitmath.SI, strict=False).bytes
+            count = bitmath.parse_string(
+                size.strip().lower(), system=bitmath.SI, strict=False
+            ).bytes
         except ValueError:
             raise ArgumentError(f"{size!r} is no size: write it like 256MiB or 1.5GB") from None
     else:

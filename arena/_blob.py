@@ -100,6 +100,8 @@ class Blob(Handle, Operators):
 
         Faster than writing `chunks()`, since a transpose can go in blocks and not in C order.
         """
+        if not isinstance(file, int) and not hasattr(file, "fileno"):
+            raise TypeError(f"expected an open file or a descriptor, not {type(file).__name__}")
         descriptor = file if isinstance(file, int) else file.fileno()
         _streaming.write_to(self._context._heap, self, descriptor, as_size(operator.index(offset)))
 
@@ -175,7 +177,9 @@ class Blob(Handle, Operators):
             return (store.declare(*operations[0].of(arguments)),)
         # Several blobs are made here, and a failure must leave none of them.
         with store.speculate() as checkpoint:
-            arguments = [store.put(a) if isinstance(a, np.ndarray) else a for a in arguments]
+            arguments = [
+                self._context.put(a) if isinstance(a, np.ndarray) else a for a in arguments
+            ]
             results = tuple(store.declare(*operation.of(arguments)) for operation in operations)
             store.heap.commit(checkpoint)
         return results

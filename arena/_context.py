@@ -19,7 +19,7 @@ from arena import _marking
 from arena._arguments import ShapeLike, as_dtype, as_shape, as_size
 from arena._blob import Blob
 from arena._errors import ArgumentError, FormatError
-from arena._heap import LARGE, Array, Heap
+from arena._heap import LARGE, SCRATCH, Array, Heap
 from arena._mapped_file import MappedFiles
 from arena._registry import Registry
 from arena._sources import Adopted, Mapped, source_of
@@ -87,19 +87,22 @@ class Context:
 
     def put(self, array: ArrayLike) -> Blob:
         """Copy an array in. Equal dtype, shape and bytes give the same blob."""
-        if type(array) is not ndarray or array.nbytes >= LARGE:
+        if type(array) is not ndarray:
             if isinstance(array, Blob):
                 return self._own(array).materialize()
-            return self._store.put(np.asarray(array))
-        # `Store.put`, written out: small arrays come by the hundred thousand, and calls cost.
-        stored, shape, dtype = self._store.layout(array.dtype, array.shape)
-        data, registry = array.tobytes(), self._registry
-        try:
-            with registry.lock:
-                return registry.handle(self._heap.put(stored.layout, data), shape, dtype, stored)
-        finally:
-            if registry.waiting:
-                registry.catch_up()
+            array = np.asarray(array)
+        if array.nbytes < LARGE:
+            # One call of the heap and few of Python: small arrays come by the hundred thousand.
+            stored, shape, dtype = self._store.layout(array.dtype, array.shape)
+            data, registry = array.tobytes(), self._registry
+            try:
+                with registry.lock:
+                    if id := self._heap.put(stored.layout, data):
+                        return registry.handle(id, shape, dtype, stored)
+            finally:
+                if registry.put_off:
+                    registry.catch_up()
+        return self._store.put(array)
 
     def build(self, shape: ShapeLike, dtype: DTypeLike, fill: Callable[[Array], object]) -> Blob:
         """Like `put` without the copy: `fill(out)` writes into zeroed memory of the arena.
@@ -118,9 +121,11 @@ class Context:
         """
         dtype = as_dtype(dtype)
         shape, offset = as_shape(shape, dtype), operator.index(offset)
+        if offset < 0:
+            raise ValueError(f"an offset cannot be negative, but is {offset}")
         file = self._registry.locked(self._files.open, os.fsdecode(path))
         end = offset + math.prod(shape) * dtype.itemsize
-        if offset < 0 or end > file.size:
+        if end > file.size:
             size = file.size
             del file  # or the traceback would keep it open
             raise FormatError(
@@ -150,7 +155,7 @@ class Context:
     @contextmanager
     def reserve(self, nbytes: int) -> Iterator[None]:
         """Count memory that the caller allocates elsewhere against the budget, for one block."""
-        with self._heap.draft(as_size(nbytes), zeroed=True):
+        with self._heap.draft(as_size(nbytes), SCRATCH):
             yield
 
     def gc(self, roots: object) -> Collection:
@@ -171,7 +176,7 @@ class Context:
 
     def checkpoint(self) -> Checkpoint:
         """Open a checkpoint in this thread. They nest to any depth."""
-        return Checkpoint(self._heap.checkpoint())
+        return Checkpoint(self._store.checkpoint())
 
     def rollback(self, cp: Checkpoint) -> None:
         """Free every blob that this thread created since `cp`, unless another thread holds it.

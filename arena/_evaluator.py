@@ -1,11 +1,8 @@
 """Runs a compiled recipe tile by tile, in a few registers that fit the CPU's cache."""
 
-import copy
 import functools
 import math
 import operator
-import os
-import threading
 from collections.abc import Callable
 from typing import Self
 
@@ -13,10 +10,11 @@ import numpy as np
 
 from arena import _heap
 from arena._access import Access, contiguous_strides, tile_shape, tiles
-from arena._heap import LARGE, Array, Heap, Lease
+from arena._heap import Array, Heap, Lease
 from arena._program import Compute, Load, Pick, Positions, Program, Read, Step
 from arena._recipes import convert
 from arena._sources import Shape
+from arena._threads import start_helper
 
 _REGISTER_BYTES = 512 << 10
 _ALL_REGISTERS_BYTES = 2 << 20
@@ -28,17 +26,11 @@ _ITEMS_FOR_TWO_THREADS = 2 << 20
 Task = Callable[[Shape], object]
 
 
-def share_of_budget(heap: Heap, wanted: int, parts: int) -> int:
-    """Working memory shrinks with a small budget, so that streaming still fits."""
-    return wanted if heap.budget is None else min(wanted, heap.budget // parts)
-
-
 def scratch(heap: Heap, size: int) -> Lease:
     """Working memory. Clearing one huge page is quicker than faulting in an eighth of it."""
-    rounded = -(-size // _HUGE_PAGE) * _HUGE_PAGE
-    if size % _HUGE_PAGE > _HUGE_PAGE // 8 and rounded == share_of_budget(heap, rounded, 8):
-        size = rounded
-    return heap.draft(size, zeroed=size >= LARGE)  # which leaves large drafts untouched
+    if size % _HUGE_PAGE > _HUGE_PAGE // 8:
+        size = max(size, heap.share_of_room(-(-size // _HUGE_PAGE) * _HUGE_PAGE, 8))
+    return heap.draft(size, _heap.SCRATCH)
 
 
 def evaluate(heap: Heap, program: Program, draft: Lease) -> None:
@@ -60,14 +52,13 @@ def evaluate(heap: Heap, program: Program, draft: Lease) -> None:
             failures.append(failure)
 
     # The C core shares a plain copy out by itself.
-    is_light = math.prod(loops) < _ITEMS_FOR_TWO_THREADS or isinstance(result.action, Load)
-    if is_light or len(os.sched_getaffinity(0)) == 1:
-        fill_rows(draft, 0, loops[0])
-        return
+    is_heavy = math.prod(loops) >= _ITEMS_FOR_TWO_THREADS and not isinstance(result.action, Load)
     half = loops[0] // 2
     # The helper has a lease of its own, since an interrupt can cut the wait for it short.
-    helper = threading.Thread(target=help_out, args=(copy.copy(draft), half, loops[0] - half))
-    helper.start()
+    helper = start_helper(help_out, draft.share(), half, loops[0] - half) if is_heavy else None
+    if helper is None:
+        fill_rows(draft, 0, loops[0])
+        return
     try:
         fill_rows(draft, 0, half)
     finally:
@@ -87,10 +78,10 @@ class Evaluator:
         self._registers = {} if self._is_plain_copy else _assign_registers(self._steps)
         count = len(set(self._registers.values()))
         item = max(step.dtype.itemsize for step in self._steps)
-        room = min(_REGISTER_BYTES, share_of_budget(heap, _ALL_REGISTERS_BYTES, 16) // (count or 1))
+        room = min(_REGISTER_BYTES, heap.share_of_room(_ALL_REGISTERS_BYTES, 16) // (count or 1))
         self._capacity = min(max(room // item, 1), math.prod(self.loops))
         self._register_size = -(-self._capacity * item // 64) * 64
-        window = min(share_of_budget(heap, _WINDOW_BYTES, 32), 16 * item * math.prod(self.loops))
+        window = min(heap.share_of_room(_WINDOW_BYTES, 32), 16 * item * math.prod(self.loops))
 
         self._scratch = scratch(heap, count * self._register_size + window)
         self._base = self._scratch.address

@@ -5,7 +5,7 @@ import functools
 import os
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, NewType, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,11 +15,13 @@ from arena._errors import ArenaError, BudgetExceededError, OutOfMemoryError, Sta
 
 Array = NDArray[Any]
 Bytes = NDArray[np.uint8]
-Selection = NewType("Selection", object)
 
 LARGE: int = lib.ARENA_LARGE
 MAX_OPERANDS: int = lib.ARENA_MAX_OPERANDS
+ZEROED: int = lib.ARENA_ZEROED
+SCRATCH: int = lib.ARENA_SCRATCH
 
+_LEAST_WORKING_MEMORY = 256
 _FATES = {
     lib.ARENA_COLLECTED: "gc(), whose roots did not reach it",
     lib.ARENA_ROLLED_BACK: "the rollback of a checkpoint that was opened before it was made",
@@ -34,6 +36,11 @@ _CONVERSIONS = {
 }
 _put = lib.arena_put
 _pointer = functools.partial(ffi.cast, ffi.typeof("char *"))
+
+
+class Selection(NamedTuple):
+    struct: Any
+    targets: object  # a struct does not keep what it points at
 
 
 class Lease:
@@ -55,8 +62,14 @@ class Lease:
     def __exit__(self, *exception: object) -> None:
         self.release()
 
+    def share(self) -> "Lease":
+        """A second lease on the same bytes, which ends on its own."""
+        other = Lease()
+        other.view = self.view
+        return other
+
     def release(self) -> None:
-        """Let go now, even if a traceback still names the lease. A copy of it keeps the bytes."""
+        """Let go now, even if a traceback still names the lease."""
         self.view = None
 
 
@@ -98,6 +111,7 @@ class Heap:
 
     def __init__(self, budget: int | None, spill_dir: str | None) -> None:
         self.budget = budget
+        self.can_spill = budget is not None and spill_dir is not None
         self._spill_dir = spill_dir
         self._thread = _Thread()
         limit = int(ffi.cast("size_t", -1)) if budget is None else budget
@@ -105,12 +119,23 @@ class Heap:
         if not heap:
             raise self._error(-errno.ENOMEM)
         self._heap = ffi.gc(heap, lib.arena_delete)
+        # Python's collector runs all finalizers of a dead cycle at once, and a user's may still
+        # call the context. It cannot see into an array, so ours wait until that is really freed.
+        self._hidden_from_collector = np.fromiter([self._heap, self._thread], object)
 
     def close(self) -> None:
         lib.arena_close(self._heap)
 
     def stats(self) -> Any:
         return lib.arena_get_stats(self._heap)
+
+    def share_of_room(self, wanted: int, parts: int) -> int:
+        """Working memory: what is wanted, or a part of the room that the budget has left."""
+        if self.budget is None:
+            return wanted
+        stats = self.stats()
+        room = self.budget - int(stats.pinned_bytes if self.can_spill else stats.resident_bytes)
+        return min(wanted, max(room // parts, _LEAST_WORKING_MEMORY))
 
     def verify(self) -> None:
         if fault := lib.arena_verify(self._heap):
@@ -121,9 +146,9 @@ class Heap:
         self._check(lib.arena_view_blob(self._heap, id, lease.view), size)
         return lease
 
-    def draft(self, size: int, *, zeroed: bool = False) -> Lease:
+    def draft(self, size: int, purpose: int = lib.ARENA_TO_FILL) -> Lease:
         lease = Lease()
-        self._check(lib.arena_draft(self._heap, size, zeroed, lease.view), size)
+        self._check(lib.arena_draft(self._heap, size, purpose, lease.view), size)
         return lease
 
     def draft_file(self, descriptor: int, offset: int, size: int) -> Lease:
@@ -146,6 +171,7 @@ class Heap:
         return loan
 
     def put(self, layout: int, data: bytes) -> int:
+        """The blob with these bytes, or 0 if room must be made for it first."""
         id: int = _put(self._heap, self._thread.checkpoints, layout, data, len(data))
         if id < 0:
             raise self._error(id, len(data))
@@ -166,10 +192,10 @@ class Heap:
         self._check(lib.arena_hold(self._heap, self._thread.checkpoints, id))
 
     def read(self, id: int, offset: int, to: int, selection: Selection) -> None:
-        self._check(lib.arena_read_blob(self._heap, id, offset, _pointer(to), selection))
+        self._check(lib.arena_read_blob(self._heap, id, offset, _pointer(to), selection.struct))
 
-    def checkpoint(self) -> int:
-        return self._check(lib.arena_checkpoint(self._checkpoints()))
+    def checkpoint(self, number: int) -> None:
+        self._check(lib.arena_checkpoint(self._checkpoints(), number))
 
     def commit(self, checkpoint: int) -> None:
         self._check(lib.arena_commit(self._checkpoints(), checkpoint))
@@ -239,7 +265,7 @@ class Heap:
         else:
             way_out = "Pinned bytes cannot be spilled: drop views, or raise the budget."
         return (
-            f"{size:,} more bytes do not fit in the budget of {self.budget:,}: "
+            f"{size:,} more bytes, in whole pages, do not fit in the budget of {self.budget:,}: "
             f"{stats.resident_bytes:,} are resident for {stats.live_blobs:,} live blobs, of which "
             f"{stats.pinned_bytes:,} are pinned by views, lent buffers and calls under way. "
             + way_out
@@ -261,8 +287,7 @@ def select(
     offsets = ffi.NULL if picks is None else ffi.from_buffer("int64_t[]", picks)
     count = 0 if picks is None else picks.size
     fields = (item, axes, len(axes), offsets, count, _pointer(window[0]), window[1])
-    # A struct does not keep what it points at, but a destructor's closure does.
-    return Selection(ffi.gc(ffi.new("arena_selection *", fields), lambda _: fields))
+    return Selection(ffi.new("arena_selection *", fields), fields)
 
 
 @functools.lru_cache(16)
@@ -271,12 +296,12 @@ def select_run(size: int) -> Selection:
 
 
 def read_memory(address: int, to: int, selection: Selection) -> None:
-    lib.arena_read_memory(_pointer(address), _pointer(to), selection)
+    lib.arena_read_memory(_pointer(address), _pointer(to), selection.struct)
 
 
 def read_file(descriptor: int, offset: int, to: int, selection: Selection) -> bool:
     """False if the file ends early."""
-    status = lib.arena_read_file(descriptor, offset, _pointer(to), selection)
+    status = lib.arena_read_file(descriptor, offset, _pointer(to), selection.struct)
     if status not in (lib.ARENA_OK, lib.ARENA_SHORT_FILE):
         raise OSError(-status, os.strerror(-status))
     return not status

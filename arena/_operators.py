@@ -31,6 +31,7 @@ class Operators:
     __truediv__, __rtruediv__ = _both_ways(np.true_divide)
     __floordiv__, __rfloordiv__ = _both_ways(np.floor_divide)
     __mod__, __rmod__ = _both_ways(np.remainder)
+    __divmod__, __rdivmod__ = _both_ways(np.divmod)
     __and__, __rand__ = _both_ways(np.bitwise_and)
     __or__, __ror__ = _both_ways(np.bitwise_or)
     __xor__, __rxor__ = _both_ways(np.bitwise_xor)
@@ -46,19 +47,23 @@ class Operators:
     __invert__ = _unary(np.invert)
 
 
+def _reshape(a: Any, shape: Any, order: str = "C") -> Any:
+    return a.reshape(shape) if order == "C" else a.numpy().reshape(shape, order=order)
+
+
+# A blob never changes, so it makes no difference whether a copy is asked for.
 LAYOUT_FUNCTIONS: dict[object, Callable[..., Any]] = {
-    np.reshape: lambda a, shape: a.reshape(shape),
-    np.broadcast_to: lambda array, shape: array.broadcast_to(shape),
-    np.astype: lambda x, dtype: x.astype(dtype),
+    np.reshape: _reshape,
+    np.broadcast_to: lambda array, shape, subok=False: array.broadcast_to(shape),
+    np.astype: lambda x, dtype, copy=True: x.astype(dtype),
 }
 
-# These would read the whole blob without a word. Sums, products and extremes need no entry:
-# they arrive as methods of a ufunc.
+# NumPy would read the whole blob for these, without a word.
+_PICKING = ("argmax", "argmin", "max", "median", "min", "percentile", "quantile")
+_ADDING = ("cumprod", "cumsum", "mean", "prod", "std", "sum", "var")
 REDUCTIONS = frozenset(
-    getattr(np, prefix + name)
-    for name in ("argmax", "argmin", "cumprod", "cumsum", "mean", "median", "std", "var")
-    for prefix in ("", "nan")
-) | {np.average, np.nansum, np.nanprod, np.nanmax, np.nanmin, np.percentile, np.quantile}
+    getattr(np, prefix + name) for name in (*_PICKING, *_ADDING) for prefix in ("", "nan")
+) | {np.average, np.count_nonzero, np.cumulative_prod, np.cumulative_sum, np.linalg.norm, np.trace}
 
 
 def call_on_views(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import heapq
+import itertools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -13,7 +14,7 @@ import numpy as np
 
 from arena import _heap
 from arena._access import Access, Layout, SplitLoop, broadcast_strides, simplified, through
-from arena._heap import Array, Heap, Selection
+from arena._heap import Array, Heap, Lease, Selection
 from arena._sources import (
     Adopted,
     DType,
@@ -21,6 +22,7 @@ from arena._sources import (
     Handle,
     Mapped,
     Shape,
+    Source,
     Stored,
     Strided,
     depth_of,
@@ -67,20 +69,50 @@ class Step:
     depth: int = 0
 
 
+_UNDECIDED = Positions(Access(0, ()))
+
+
 class Program(NamedTuple):
     loops: Shape
     steps: list[Step]  # inputs come first, and the result last
 
 
-def compile_recipe(heap: Heap, blob: Handle, compute_whole: Callable[[Handle], Array]) -> Program:
-    """Takes time in proportion to the recipe. The blob must not be empty."""
+class Whole:
+    """The value of a step with too many uses, which is computed once, ahead of its users."""
+
+    draft: Lease
+
+    def read(self, offset: int, to: int, selection: Selection) -> None:
+        _heap.read_memory(self.draft.address + offset, to, selection)
+
+
+def compile_recipe(heap: Heap, blob: Handle) -> tuple[Program, list[tuple[Whole, Program]]]:
+    """The program of a blob that is not empty, and those that must run before it, last first."""
+    wholes: dict[Handle, Whole] = {}
+    programs: dict[Handle, Program] = {}
+    waiting = [blob]
+    while waiting:
+        known, target = len(wholes), waiting.pop()
+        programs[target] = _compile_one(heap, target, wholes)
+        waiting += itertools.islice(reversed(wholes), len(wholes) - known)
+    youngest_first = sorted(wholes, key=lambda each: -each._id)
+    return programs[blob], [(wholes[each], programs[each]) for each in youngest_first]
+
+
+def _compile_one(heap: Heap, blob: Handle, wholes: dict[Handle, Whole]) -> Program:
     loops: Shape = (math.prod(blob._shape),)
-    wholes = functools.cache(compute_whole)
     while True:
         try:
             return Program(loops, _in_order(_Compiler(heap, loops, wholes).compile(blob)))
         except SplitLoop as split:
             loops = split.loops
+
+
+def byte_layout(blob: Handle, source: Source) -> Layout:
+    """Where each item of a blob lies among its bytes."""
+    if isinstance(source, Adopted):
+        return simplified(blob._shape, 0, source.array.strides)
+    return Layout((math.prod(blob._shape),), 0, (blob._dtype.itemsize,))
 
 
 def _remap(layout: Layout, positions: Array, *, out: Array) -> None:
@@ -105,26 +137,27 @@ Use = Access | Step
 
 
 class _Compiler:
-    def __init__(self, heap: Heap, loops: Shape, whole: Callable[[Handle], Array]) -> None:
-        self._heap, self._loops, self._whole = heap, loops, whole
+    def __init__(self, heap: Heap, loops: Shape, wholes: dict[Handle, Whole]) -> None:
+        self._heap, self._loops, self._wholes = heap, loops, wholes
         self._uses: dict[Handle, dict[Use, Step]] = {}
         self._youngest_first: list[tuple[int, Handle]] = []
         self._listed: dict[tuple[Use, Layout], Step] = {}
 
-    def compile(self, blob: Handle) -> Step:
-        result = self._request(blob, Access.in_order(self._loops))
+    def compile(self, target: Handle) -> Step:
+        result = self._request(target, Access.in_order(self._loops))
         # Users are younger than their operands, so a blob's uses are all known by its turn.
         while self._youngest_first:
             _, blob = heapq.heappop(self._youngest_first)
             source, uses = source_of(blob), self._uses[blob]
-            if isinstance(source, Elementwise) and len(uses) > _MAX_USES:
-                source = Adopted(self._whole(blob))
-            for use, step in uses.items():
-                if isinstance(source, Elementwise):
+            assert not isinstance(source, Strided)
+            if not isinstance(source, Elementwise):
+                self._load(reader(self._heap, blob, source), byte_layout(blob, source), uses)
+            elif len(uses) > _MAX_USES or (blob in self._wholes and blob is not target):
+                whole = self._wholes.setdefault(blob, Whole())
+                self._load(whole.read, byte_layout(blob, source), uses)
+            else:
+                for use, step in uses.items():
                     self._compute(step, blob, source, use)
-                else:
-                    assert not isinstance(source, Strided)
-                    self._load(step, blob, source, use)
         return result
 
     def _request(self, blob: Handle, use: Use) -> Step:
@@ -135,7 +168,7 @@ class _Compiler:
         if blob not in self._uses:
             self._uses[blob] = {}
             heapq.heappush(self._youngest_first, (-blob._id, blob))
-        step = Step(blob._dtype, Positions(Access(0, ())), depth=depth_of(blob))
+        step = Step(blob._dtype, _UNDECIDED, depth=depth_of(blob))
         return self._uses[blob].setdefault(use, step)
 
     def _through(self, layout: Layout, use: Use) -> Use:
@@ -159,16 +192,12 @@ class _Compiler:
                 arguments[position] = step.inputs[-1]
         step.action = Compute(source.function, tuple(arguments))
 
-    def _load(self, step: Step, blob: Handle, source: Stored | Mapped | Adopted, use: Use) -> None:
-        in_bytes = Layout((math.prod(blob._shape),), 0, (blob._dtype.itemsize,))
-        if isinstance(source, Adopted):
-            in_bytes = simplified(blob._shape, 0, source.array.strides)
-        read = reader(self._heap, blob, source)
-        use = self._through(in_bytes, use)
-        if isinstance(use, Access):
-            step.action = Load(read, use)
-        else:
-            step.action, step.inputs = Pick(read), [use]
+    def _load(self, read: Read, in_bytes: Layout, uses: dict[Use, Step]) -> None:
+        for use, step in uses.items():
+            if isinstance(offsets := self._through(in_bytes, use), Access):
+                step.action = Load(read, offsets)
+            else:
+                step.action, step.inputs = Pick(read), [offsets]
 
 
 def _in_order(result: Step) -> list[Step]:

@@ -1,6 +1,5 @@
 """A blob's whole value at once: borrowed where the bytes exist in order, else computed."""
 
-import functools
 import math
 from typing import NamedTuple
 
@@ -8,10 +7,10 @@ import numpy as np
 
 from arena import _heap
 from arena._access import Access, SplitLoop, simplified, through
-from arena._evaluator import evaluate, share_of_budget
+from arena._evaluator import evaluate
 from arena._heap import Array, Bytes, Heap, Lease
-from arena._program import Program, compile_recipe
-from arena._sources import Adopted, Handle, Mapped, Shape, Stored, Strided, source_of
+from arena._program import Program, byte_layout, compile_recipe
+from arena._sources import Adopted, Elementwise, Handle, Mapped, Shape, Stored, Strided, source_of
 
 
 class Run(NamedTuple):
@@ -28,33 +27,29 @@ def size_of(blob: Handle) -> int:
 
 def existing_run(blob: Handle) -> Run | None:
     """Sees through layout steps that, taken together, leave the order of the items alone."""
-    loops: Shape = (math.prod(blob._shape),)
-    while isinstance(source_of(blob), Strided) and loops[0]:
+    source, size = source_of(blob), math.prod(blob._shape)
+    if isinstance(source, Stored | Mapped):
+        return Run(blob, source, 0)
+    loops: Shape = (size,)
+    while size:
         try:
             return _run_under_layouts(blob, loops)
         except SplitLoop as split:
             loops = split.loops
-    return _run_at(blob, 0)
+    return None
 
 
 def _run_under_layouts(blob: Handle, loops: Shape) -> Run | None:
     in_order = Access.in_order(loops)
     access: Access | None = in_order
-    while access and isinstance(source := source_of(blob), Strided):
-        access = through(simplified(blob._shape, source.offset, source.strides), access, loops)
-        blob = source.operand
-    if access is None or access.strides != in_order.strides:
+    while isinstance(source := source_of(blob), Strided):
+        layout = simplified(blob._shape, source.offset, source.strides)
+        access, blob = access and through(layout, access, loops), source.operand
+    if access is None or isinstance(source, Elementwise):
         return None
-    return _run_at(blob, access.offset * blob._dtype.itemsize)
-
-
-def _run_at(blob: Handle, offset: int) -> Run | None:
-    source = source_of(blob)
-    if isinstance(source, Stored | Mapped):
-        return Run(blob, source, offset)
-    if isinstance(source, Adopted) and source.array.flags.c_contiguous:
-        return Run(blob, source, offset)
-    return None
+    access = through(byte_layout(blob, source), access, loops)
+    steps = tuple(stride * blob._dtype.itemsize for stride in in_order.strides)
+    return Run(blob, source, access.offset) if access and access.strides == steps else None
 
 
 def borrow(heap: Heap, blob: Handle) -> Bytes | None:
@@ -73,12 +68,19 @@ def borrow(heap: Heap, blob: Handle) -> Bytes | None:
 
 
 def _fits(heap: Heap, whole: int, part: int) -> bool:
-    """A view pins all of its owner, which a tight budget should not pay for a part of it."""
-    return part == whole or whole == share_of_budget(heap, whole, 4)
+    """A view brings back and pins all of its owner, which a part of it is not always worth."""
+    return part == whole or not heap.can_spill or whole <= heap.share_of_room(whole, 4)
 
 
 def program_of(heap: Heap, blob: Handle) -> Program:
-    return compile_recipe(heap, blob, functools.partial(view, heap))
+    """The blob's program, ready to run: the steps that it needs whole are computed here."""
+    program, stages = compile_recipe(heap, blob)
+    while stages:
+        # Only the programs that are still to run keep a stage's result.
+        whole, stage = stages.pop()
+        whole.draft = heap.draft(math.prod(stage.loops) * stage.steps[-1].dtype.itemsize)
+        evaluate(heap, stage, whole.draft)
+    return program
 
 
 def copy_into(heap: Heap, blob: Handle, draft: Lease) -> None:

@@ -5,6 +5,7 @@ change to the handles, and that change can be made again if an interrupt cuts it
 Nothing of the user's runs under the lock: it waits in a queue until the lock is released.
 """
 
+import functools
 import os
 import threading
 import weakref
@@ -21,12 +22,13 @@ R = TypeVar("R")
 P = ParamSpec("P")
 
 _new = object.__new__
+_LOCK_WAS_TAKEN = object()
 
 
 class Registry(Generic[H]):
     def __init__(self, heap: Heap, kind: type[H], context: object, eager: bool) -> None:
         self.lock = threading.RLock()
-        self.waiting = deque[object]()
+        self.put_off = deque[Callable[[], object]]()
         self._heap = heap
         self._kind = kind
         self._context = context
@@ -100,34 +102,39 @@ class Registry(Generic[H]):
             if owner is None or not owner._is_inside_lock():
                 callback()
             else:
-                owner.waiting.append(token := _Token())
-                weakref.finalize(token, callback)
+                owner.put_off.append(functools.partial(_call_as_finalizer, callback))
 
         weakref.finalize(obj, call_or_put_off).atexit = False
 
     def catch_up(self) -> None:
-        """Do what was put off while the lock was held: abandon ids, and let go of the rest."""
-        while self.waiting and not self._is_inside_lock():
+        """Do what was put off while the lock was held."""
+        while self.put_off and not self._is_inside_lock():
             try:
-                item = self.waiting.popleft()
+                task = self.put_off.popleft()
             except IndexError:
+                return  # another thread took it
+            if task() is _LOCK_WAS_TAKEN:
                 return
-            if isinstance(item, int) and not self._try_abandon(item):
-                return
+
+    def recover_from_fork(self) -> None:
+        """The lock's owner may not exist in the child, which to the handles is an interrupt."""
+        self.lock = threading.RLock()
+        self.locked(self._bury)
 
     def _is_inside_lock(self) -> bool:
         return bool(self.lock._is_owned())  # type: ignore[attr-defined]
 
     def _handle_went(self, id: int) -> None:
-        self.waiting.append(id)
+        self.put_off.append(functools.partial(self._abandon, id))
         self.catch_up()
 
-    def _try_abandon(self, id: int) -> bool:
+    def _abandon(self, id: int) -> object:
         # A finalizer must not wait: the lock's owner may be waiting for a lock of this thread.
         if not self.lock.acquire(blocking=False):
-            self.waiting.append(id)
+            # The owner catches up after it lets go, so it finds this unless it is gone already.
+            self.put_off.append(functools.partial(self._abandon, id))
             if not self.lock.acquire(blocking=False):
-                return False  # the owner will find the id when it catches up
+                return _LOCK_WAS_TAKEN
         try:
             # A put of equal bytes may have given the blob a new handle since.
             if id not in self._handles:
@@ -135,13 +142,12 @@ class Registry(Generic[H]):
                 self._bury()
         finally:
             self.lock.release()
-        return True
+        return None
 
     def _bury(self) -> None:
         self._largest_count = max(self._largest_count, len(self._handles))
         for ids, cause in self._heap.freed():
             freed, remains = Freed(cause), list[object]()
-            self.waiting.append(remains)
             for id in ids:
                 blob = self._handles.get(id)
                 if blob is not None:
@@ -150,21 +156,21 @@ class Registry(Generic[H]):
                     del self._handles[id]
             if self._stand_ins:
                 remains += [self._stand_ins.pop(id, None) for id in ids]
+            self.put_off.append(remains.clear)  # letting go of a source may run the user's code
         # A dict keeps its size when it is emptied.
         if len(self._handles) < self._largest_count // 4 - 256:
             self._handles = type(self._handles)(self._handles)  # type: ignore[call-arg]
             self._largest_count = 0
 
 
-class _Token:
-    """Something to attach a finalizer to."""
+def _call_as_finalizer(callback: Callable[[], object]) -> None:
+    """What it raises is reported as any finalizer's is, and does not fail an unrelated call."""
+    weakref.finalize(set(), callback)
 
 
 def _after_fork_in_child() -> None:
-    # The lock's owner may not exist here. To the handles, that is the same as an interrupt.
     for registry in _registries:
-        registry.lock = threading.RLock()
-        registry.freeing(lambda: None)
+        registry.recover_from_fork()
 
 
 _registries = weakref.WeakSet[Registry[Any]]()

@@ -19,6 +19,7 @@ from arena._registry import H, Registry
 from arena._sources import DType, Shape, Source, Stored, operands_of, source_of
 
 _layout_numbers = itertools.count()
+_checkpoint_numbers = itertools.count()
 
 
 class Store(Generic[H]):
@@ -30,13 +31,20 @@ class Store(Generic[H]):
         self.layout = functools.lru_cache(64)(self._intern_layout)
 
     def put(self, array: Array) -> H:
-        stored, shape, dtype = self.layout(array.dtype, array.shape)
-        if array.nbytes >= LARGE:
-            return self._put_large(array)
-        data, registry = array.tobytes(), self.registry
-        return registry.locked(
-            lambda: registry.handle(self.heap.put(stored.layout, data), shape, dtype, stored)
-        )
+        """Through a draft, so that making room, copying and comparing all run outside the lock."""
+        shape, dtype = array.shape, as_dtype(array.dtype)
+        address = _heap.address_of(array)
+        if not array.flags.c_contiguous:
+            steps = contiguous_strides(shape, dtype.itemsize)
+            everything = _heap.select(dtype.itemsize, zip(shape, array.strides, steps, strict=True))
+            return self.write(
+                shape, dtype, lambda to: _heap.read_memory(address, to.address, everything)
+            )
+        if self._is_tight(array.nbytes) and (twin := self._find(array)) is not None:
+            return twin
+        with self.heap.draft(array.nbytes) as draft:
+            digest = _heap.hash_bytes(address, array.nbytes, copy_to=draft.address)
+            return self._publish(draft, shape, dtype, digest)
 
     def write(self, shape: Shape, dtype: DType, writer: Callable[[Lease], None]) -> H:
         """Store the bytes that `writer` puts into the draft that it is given."""
@@ -47,7 +55,7 @@ class Store(Generic[H]):
 
     def build(self, shape: Shape, dtype: DType, fill: Callable[[Array], object]) -> H:
         size = math.prod(shape) * dtype.itemsize
-        draft = self.heap.draft(size, zeroed=True)
+        draft = self.heap.draft(size, _heap.ZEROED)
         memory = _heap.expose(draft.address, size, draft, writable=True)
         fill(np.ndarray(shape, dtype, memory))
         # Every view of `out` refers to `memory`. One that is left could change the blob.
@@ -62,13 +70,23 @@ class Store(Generic[H]):
         """A blob with no bytes in the heap."""
         return self.registry.locked(self._declare, shape, dtype, source)
 
+    def checkpoint(self) -> int:
+        self.heap.checkpoint(number := next(_checkpoint_numbers))
+        return number
+
     @contextmanager
     def speculate(self) -> Iterator[int]:
-        checkpoint = self.heap.checkpoint()
+        # A checkpoint that an interrupt left open would silently confine every later gc.
+        number = next(_checkpoint_numbers)
         try:
-            yield checkpoint
+            self.heap.checkpoint(number)
+            yield number
         finally:
-            self.registry.freeing(self.heap.rollback_if_open, checkpoint)
+            try:
+                self.registry.freeing(self.heap.rollback_if_open, number)
+            except KeyboardInterrupt:
+                self.registry.freeing(self.heap.rollback_if_open, number)
+                raise
 
     def _declare(self, shape: Shape, dtype: DType, source: Source) -> H:
         operands = operands_of(source)
@@ -85,20 +103,6 @@ class Store(Generic[H]):
             pattern[shape.index(max(shape))] = -1
         key, fresh = (as_dtype(dtype), *pattern), Stored(next(_layout_numbers))
         return self.registry.locked(self._layouts.setdefault, key, fresh), shape, dtype
-
-    def _put_large(self, array: Array) -> H:
-        shape, dtype, address = array.shape, array.dtype, _heap.address_of(array)
-        if not array.flags.c_contiguous:
-            steps = contiguous_strides(shape, dtype.itemsize)
-            everything = _heap.select(dtype.itemsize, zip(shape, array.strides, steps, strict=True))
-            return self.write(
-                shape, dtype, lambda to: _heap.read_memory(address, to.address, everything)
-            )
-        if self._is_tight(array.nbytes) and (twin := self._find(array)) is not None:
-            return twin
-        with self.heap.draft(array.nbytes) as draft:
-            digest = _heap.hash_bytes(address, array.nbytes, copy_to=draft.address)
-            return self._publish(draft, shape, dtype, digest)
 
     def _is_tight(self, size: int) -> bool:
         """Whether a copy that may turn out to be a duplicate would push other blobs out."""

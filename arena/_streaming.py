@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from arena import _heap
 from arena._access import runs, tile_shape, tiles
-from arena._evaluator import Evaluator, scratch, share_of_budget
+from arena._evaluator import Evaluator, scratch
 from arena._heap import Bytes, Heap
 from arena._program import reader
 from arena._reading import Run, borrow, existing_run, program_of, size_of
@@ -18,12 +18,12 @@ _COPY_BYTES = 256 << 10  # stays in the CPU's cache between a read and a write
 
 
 def _chunk_items(heap: Heap, blob: Handle) -> int:
-    return max(1, share_of_budget(heap, _CHUNK_BYTES, 8) // blob._dtype.itemsize)
+    return max(1, heap.share_of_room(_CHUNK_BYTES, 8) // blob._dtype.itemsize)
 
 
 def _in_memory(heap: Heap, blob: Handle, run: Run) -> Bytes | None:
-    # A mapping would stay resident, and under a budget a view would bring all of a blob back.
-    return None if isinstance(run.source, Mapped) or heap.budget is not None else borrow(heap, blob)
+    # A mapping would stay resident, and a view would bring all of a spilled blob back.
+    return None if isinstance(run.source, Mapped) or heap.can_spill else borrow(heap, blob)
 
 
 def chunks(heap: Heap, blob: Handle) -> Iterator[Bytes]:
@@ -87,7 +87,7 @@ def _write_all(descriptor: int, data: Bytes, position: int) -> None:
 def _write_copied(heap: Heap, size: int, run: Run, descriptor: int, position: int) -> None:
     # Not copy_file_range: unless both offsets are aligned it fills the page cache in small
     # pieces, at half this speed. Here every write but the first is aligned.
-    step, done = max(1, share_of_budget(heap, _COPY_BYTES, 8)), 0
+    step, done = heap.share_of_room(_COPY_BYTES, 8), 0
     read = reader(heap, run.owner, run.source)
     with heap.draft(min(size, step)) as draft:
         address = draft.address
@@ -105,7 +105,7 @@ def _write_computed(heap: Heap, blob: Handle, descriptor: int, position: int) ->
     item = blob._dtype.itemsize
     with Evaluator(heap, program_of(heap, blob)) as evaluator:
         loops = evaluator.loops
-        items = _chunk_items(heap, blob) // (1 if evaluator.favoured else 2)
+        items = -(-_chunk_items(heap, blob) // (1 if evaluator.favoured else 2))
         block = tile_shape(loops, items, evaluator.favoured)
         with scratch(heap, math.prod(block) * item) as draft:
             buffer = _heap.expose(draft.address, math.prod(block) * item, draft)

@@ -57,10 +57,16 @@ typedef struct {
     bool is_loan;
 } arena_view;
 
+typedef enum {
+    ARENA_TO_FILL, /* every byte will be written, so the pages are faulted in ahead */
+    ARENA_ZEROED,
+    ARENA_SCRATCH, /* any bytes will do, and some may never be touched */
+} arena_purpose;
+
 int arena_view_blob(arena_heap *heap, arena_id id, arena_view *view);
 /* A draft: writable bytes that belong to the view alone, unless `arena_publish` makes them a blob.
  */
-int arena_draft(arena_heap *heap, size_t size, bool zeroed, arena_view *view);
+int arena_draft(arena_heap *heap, size_t size, arena_purpose purpose, arena_view *view);
 /* A read-only draft over a range of a file. It cannot be published. */
 int arena_draft_file(arena_heap *heap, int fd, int64_t offset, size_t size, arena_view *view);
 /* Takes part of such a draft out of resident memory. It comes back if it is read again. */
@@ -75,7 +81,8 @@ void arena_release(arena_view *view);
  * `thread` comes to hold the blob; NULL stands for one with no checkpoint open.
  * `layout` is the caller's number for a dtype and shape: only equal layouts are uniqued. */
 
-/* Copies and uniques under the heap's lock, so large blobs do better through a draft. */
+/* Copies and uniques under the heap's lock, so large blobs do better through a draft.
+ * It makes no room: if the bytes are new and past the budget, it returns 0. */
 arena_id arena_put(arena_heap *heap, arena_thread *thread, uint64_t layout, const void *bytes,
                    size_t size);
 /* A blob with these bytes, or 0. Compares outside the lock, and may miss one after a collision. */
@@ -99,7 +106,8 @@ typedef struct {
 /* One thread's checkpoints, which only that thread may use. Deleting it commits them. */
 arena_thread *arena_thread_new(arena_heap *heap);
 void arena_thread_delete(arena_thread *thread);
-int64_t arena_checkpoint(arena_thread *thread);
+/* The caller numbers them, upwards, so it can close one even if it never saw this call return. */
+int arena_checkpoint(arena_thread *thread, int64_t checkpoint);
 int arena_commit(arena_thread *thread, int64_t checkpoint);
 int arena_rollback(arena_thread *thread, int64_t checkpoint);
 

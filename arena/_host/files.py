@@ -5,11 +5,12 @@ from __future__ import annotations
 import errno
 import os
 import stat
-import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import TYPE_CHECKING, BinaryIO, TypeAlias
+
+from arena._threads import start_helper
 
 if TYPE_CHECKING:
     from arena import Blob
@@ -168,9 +169,7 @@ def write_pieces(file: BinaryIO, pieces: Iterable[Piece], progress: Progress | N
             small.clear()
             large.clear()
 
-    helper = threading.Thread(target=help_out, name="arena-writer") if len(large) > 1 else None
-    if helper:
-        helper.start()
+    helper = start_helper(help_out) if len(large) > 1 else None
     try:
         for queue in (small, large):
             for size in _drain(queue, descriptor):

@@ -13,7 +13,8 @@ static int has_bytes(const Blob *blob, const char *bytes) {
         size_t size = blob->size - done < sizeof piece ? blob->size - done : sizeof piece;
         int64_t offset = blob->spilled.offset + (int64_t)done;
         int status = file_read(blob->spilled.file->fd, offset, piece, size);
-        if (status || memcmp(piece, bytes + done, size) != 0) return status;
+        if (status) return status;
+        if (memcmp(piece, bytes + done, size) != 0) return 0;
     }
     return 1;
 }
@@ -58,22 +59,21 @@ static arena_id publish(arena_view *view, arena_thread *thread, uint64_t layout,
 arena_id arena_publish(arena_view *draft, arena_thread *thread, uint64_t layout, uint64_t hash,
                        arena_id twin) {
     heap_lock(draft->heap);
-    arena_id result = publish(draft, thread, layout, (uint32_t)hash, twin);
+    arena_id result = publish(draft, thread, layout, index_key(layout, hash), twin);
     heap_unlock(draft->heap);
     return result;
 }
 
 arena_id arena_put(arena_heap *heap, arena_thread *thread, uint64_t layout, const void *bytes,
                    size_t size) {
-    uint32_t hash = (uint32_t)arena_hash(NULL, bytes, size);
+    uint32_t hash = index_key(layout, arena_hash(NULL, bytes, size));
     arena_view draft = {0};
     heap_lock(heap);
     arena_id result = hold_reserve(thread, 1);
     if (!result) result = hold_equal(heap, thread, layout, hash, bytes, size, 0);
-    if (!result) result = draft_new(heap, size, false, &draft);
-    if (!result) {
+    if (!result && storage_fits(heap, size, false)) result = draft_new(heap, size, false, &draft);
+    if (draft.heap) {
         memcpy(draft.bytes, bytes, size);
-        /* This searches again, since making room may have let another thread in. */
         result = publish(&draft, thread, layout, hash, 0);
         view_end(&draft);
     }
@@ -85,7 +85,7 @@ arena_id arena_find(arena_heap *heap, uint64_t layout, uint64_t hash, const void
                     size_t size) {
     arena_id result = 0;
     heap_lock(heap);
-    Blob *candidate = index_next(heap, layout, (uint32_t)hash, size, &(size_t){0});
+    Blob *candidate = index_next(heap, layout, index_key(layout, hash), size, &(size_t){0});
     if (candidate) {
         Blob was = reader_begin(heap, candidate);
         int equal = has_bytes(&was, bytes);

@@ -7,7 +7,7 @@
 
 #include "core/heap.h"
 
-static bool is_speculating(const arena_thread *thread) {
+bool is_speculating(const arena_thread *thread) {
     return thread && thread->checkpoints.count;
 }
 
@@ -15,16 +15,20 @@ int hold_reserve(arena_thread *thread, size_t count) {
     return is_speculating(thread) ? vector_reserve(&thread->log, count) : 0;
 }
 
+void log_hold(arena_thread *thread, Blob *blob) {
+    if (blob->last_holder == thread->number) return;
+    blob->last_holder = thread->number;
+    blob->holds++;
+    thread->log.items[thread->log.count++] = blob->id;
+}
+
 void hold(arena_heap *heap, arena_thread *thread, Blob *blob) {
     blob->held_at = heap->clock;
     blob->abandoned = false;
-    if (!is_speculating(thread)) {
+    if (is_speculating(thread))
+        log_hold(thread, blob);
+    else
         blob->committed = true;
-    } else if (blob->last_holder != thread->number) {
-        blob->last_holder = thread->number;
-        blob->holds++;
-        thread->log.items[thread->log.count++] = blob->id;
-    }
 }
 
 int arena_hold(arena_heap *heap, arena_thread *thread, arena_id id) {
@@ -76,16 +80,14 @@ void arena_thread_delete(arena_thread *thread) {
     free(thread);
 }
 
-int64_t arena_checkpoint(arena_thread *thread) {
+int arena_checkpoint(arena_thread *thread, int64_t checkpoint) {
     heap_lock(thread->heap);
-    int64_t result = thread->heap->closed ? ARENA_CLOSED : vector_reserve(&thread->checkpoints, 1);
-    if (!result) {
-        result = next_id();
+    int status = thread->heap->closed ? ARENA_CLOSED : vector_reserve(&thread->checkpoints, 1);
+    if (!status)
         thread->checkpoints.items[thread->checkpoints.count++] =
-            (Checkpoint){result, thread->log.count};
-    }
+            (Checkpoint){checkpoint, thread->log.count};
     heap_unlock(thread->heap);
-    return result;
+    return status;
 }
 
 /* Closes a checkpoint and those after it, and gives the length that the log had then. */
@@ -107,7 +109,7 @@ static int end_speculation(arena_thread *thread, int64_t checkpoint, bool keep) 
     heap_lock(thread->heap);
     int status = close_checkpoints(thread, checkpoint, &start);
     if (!status && !keep) {
-        release_holds(thread, start, ARENA_ROLLED_BACK, UINT64_MAX);
+        roll_back_log(thread, start);
         slab_trim(&thread->heap->slabs);
     } else if (!status && !is_speculating(thread)) {
         commit_log(thread);

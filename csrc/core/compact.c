@@ -25,7 +25,7 @@ static int by_address(const void *left, const void *right) {
 static bool move_out(arena_heap *heap, Blob *blob, bool may_open_slab) {
     Slabs *slabs = &heap->slabs;
     if (!may_open_slab && !slab_has_room(slabs, blob->size)) return false;
-    if (slab_cost(slabs, blob->size) > heap->budget - heap->stats.resident_bytes) return false;
+    if (!storage_fits(heap, blob->size, false)) return false;
     Place place;
     if (storage_allocate(heap, blob->size, false, &place)) return false;
     memcpy(place.bytes, blob->bytes, blob->size);
@@ -103,6 +103,10 @@ static bool choose_slabs(Slabs *slabs, bool thorough) {
         slab_forget_garbage(slabs, slab);
     }
     return any;
+}
+
+bool compaction_pays(const arena_heap *heap, size_t slack) {
+    return heap->slabs.garbage > slack + 16 * heap->table.count;
 }
 
 size_t compact(arena_heap *heap, bool thorough) {

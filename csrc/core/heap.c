@@ -80,14 +80,10 @@ static void destroy(arena_heap *heap) {
     free(heap);
 }
 
-/* Without a gc, as in eager mode, holes must not pile up. Compaction walks the table and moves
- * the live bytes, so it waits until the garbage has paid for both. */
-static bool compaction_is_due(const arena_heap *heap) {
-    return heap->slabs.garbage > SLAB_SIZE + heap->slabs.live / 2 + 16 * heap->table.count;
-}
-
 void heap_unlock(arena_heap *heap) {
-    if (compaction_is_due(heap)) compact(heap, false);
+    /* Without a gc, as in eager mode, holes must not pile up. They pay for moving the live bytes.
+     */
+    if (compaction_pays(heap, SLAB_SIZE + heap->slabs.live / 2)) compact(heap, false);
     if (heap->closed) slab_trim(&heap->slabs);
     table_squeeze(heap);
     bool is_last = heap->references == 0;

@@ -40,7 +40,7 @@ typedef struct {
             Extent spilled; /* kept when the bytes come back, so a second eviction is free */
         };
     };
-    uint32_t hash;
+    uint32_t hash; /* its key in the index */
     uint32_t holds, users;
     uint32_t pins, loans, readers;
     uint32_t last_holder; /* spares the log a second entry from the same thread */
@@ -132,7 +132,6 @@ void heap_lock(arena_heap *heap);
 void heap_unlock(arena_heap *heap);
 
 /* table.c */
-arena_id next_id(void);
 int table_reserve(arena_heap *heap); /* may grow the table */
 Blob *table_append(arena_heap *heap);
 Blob *table_find(arena_heap *heap, arena_id id);
@@ -146,6 +145,8 @@ void index_remove(arena_heap *heap, const Blob *blob);
 void index_prefetch(const arena_heap *heap, const Blob *blob);
 void index_rebuild(arena_heap *heap);
 void index_free(Index *index);
+/* What a blob is filed under. Without the layout, all empty blobs would share one chain. */
+uint32_t index_key(uint64_t layout, uint64_t hash);
 /* The next blob that may equal the given one, or NULL. `probe` starts at 0. */
 Blob *index_next(arena_heap *heap, uint64_t layout, uint32_t hash, size_t size, size_t *probe);
 
@@ -155,6 +156,7 @@ typedef struct {
     Slab *slab;
 } Place;
 
+bool storage_fits(const arena_heap *heap, size_t size, bool own_pages);
 /* May drop the lock, to make room. */
 int storage_allocate(arena_heap *heap, size_t size, bool own_pages, Place *place);
 void storage_free(arena_heap *heap, size_t size, Place place);
@@ -172,17 +174,22 @@ Blob *reader_end(arena_heap *heap, arena_id id);
 int draft_new(arena_heap *heap, size_t size, bool own_pages, arena_view *view);
 void view_end(arena_view *view);
 
-/* evict.c: frees some memory on the way to `needed` more bytes. May drop the lock. */
+/* evict.c: frees some memory on the way to `needed` more bytes; 0 means "try again".
+ * May drop the lock. */
 int make_room(arena_heap *heap, size_t needed);
 
 /* compact.c: returns the bytes moved. */
 size_t compact(arena_heap *heap, bool thorough);
+/* Whether the holes are worth a walk over the table, beyond the first `slack` bytes of them. */
+bool compaction_pays(const arena_heap *heap, size_t slack);
 
 /* checkpoint.c */
+bool is_speculating(const arena_thread *thread);
+void log_hold(arena_thread *thread, Blob *blob);
 int hold_reserve(arena_thread *thread, size_t count);
 void hold(arena_heap *heap, arena_thread *thread, Blob *blob);
 
 /* sweep.c */
-/* Drops the holds in the log from `start` on. A sweep keeps those on the blobs that survive it. */
-void release_holds(arena_thread *thread, size_t start, arena_fate fate, uint64_t began);
+/* Drops the holds in the log from `start` on, and frees the blobs that are left with none. */
+void roll_back_log(arena_thread *thread, size_t start);
 void free_all(arena_heap *heap);

@@ -5,6 +5,10 @@
 
 #include "core/heap.h"
 
+uint32_t index_key(uint64_t layout, uint64_t hash) {
+    return (uint32_t)(hash ^ (layout * 0x9e3779b97f4a7c15u >> 32));
+}
+
 static size_t capacity_for(size_t count) {
     size_t capacity = page_size() / sizeof(IndexEntry);
     while (capacity < 2 * count) capacity *= 2;

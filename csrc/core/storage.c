@@ -9,20 +9,26 @@ static size_t own_pages_size(size_t size) {
     return pages_round(slab_footprint(size));
 }
 
+static size_t cost_of(const arena_heap *heap, size_t size, bool own_pages) {
+    return own_pages || size >= ARENA_LARGE ? own_pages_size(size) : slab_cost(&heap->slabs, size);
+}
+
+bool storage_fits(const arena_heap *heap, size_t size, bool own_pages) {
+    return cost_of(heap, size, own_pages) <= heap->budget - heap->stats.resident_bytes;
+}
+
 int storage_allocate(arena_heap *heap, size_t size, bool own_pages, Place *place) {
     arena_stats *stats = &heap->stats;
     if (size > PTRDIFF_MAX) return -ENOMEM;
-    own_pages |= size >= ARENA_LARGE;
-    size_t cost;
-    while ((cost = own_pages ? own_pages_size(size) : slab_cost(&heap->slabs, size)) >
-           heap->budget - stats->resident_bytes) {
-        int status = make_room(heap, cost);
+    while (!storage_fits(heap, size, own_pages)) {
+        int status = make_room(heap, cost_of(heap, size, own_pages));
         if (status) return status;
     }
-    char *bytes = own_pages ? pages_map(cost) : slab_allocate(&heap->slabs, size);
+    own_pages |= size >= ARENA_LARGE;
+    char *bytes = own_pages ? pages_map(own_pages_size(size)) : slab_allocate(&heap->slabs, size);
     if (!bytes) return -ENOMEM;
     *place = (Place){bytes, own_pages ? NULL : heap->slabs.current};
-    if (own_pages) stats->resident_bytes += cost;
+    if (own_pages) stats->resident_bytes += own_pages_size(size);
     if (stats->resident_bytes > stats->peak_resident_bytes)
         stats->peak_resident_bytes = stats->resident_bytes;
     return 0;

@@ -57,26 +57,31 @@ static void free_doomed_in_table(arena_heap *heap, Verdict verdict) {
     }
 }
 
-void release_holds(arena_thread *thread, size_t start, arena_fate fate, uint64_t began) {
-    arena_heap *heap = thread->heap;
+static void drop_holds(arena_thread *thread, size_t start, Verdict verdict) {
     arena_id *log = thread->log.items;
-    size_t end = thread->log.count;
     Blob *blob;
-    for (size_t i = start; i < end; i++) {
-        if (table_find_live(heap, log[i], &blob)) continue;
+    for (size_t i = start; i < thread->log.count; i++) {
+        if (table_find_live(thread->heap, log[i], &blob)) continue;
         blob->holds--;
         blob->last_holder = 0;
     }
-    for (size_t i = end; i-- > start;)
-        if (!table_find_live(heap, log[i], &blob))
-            free_if_doomed(heap, blob, (Verdict){fate, false, began});
+    for (; thread->log.count > start; thread->log.count--)
+        if (!table_find_live(thread->heap, log[thread->log.count - 1], &blob))
+            free_if_doomed(thread->heap, blob, verdict);
+}
 
-    thread->log.count = start;
-    for (size_t i = start; i < end && fate == ARENA_COLLECTED; i++) {
-        if (table_find_live(heap, log[i], &blob) || blob->last_holder == thread->number) continue;
-        blob->holds++;
-        blob->last_holder = thread->number;
-        log[thread->log.count++] = blob->id;
+void roll_back_log(arena_thread *thread, size_t start) {
+    drop_holds(thread, start, (Verdict){ARENA_ROLLED_BACK, .began = UINT64_MAX});
+}
+
+/* A rollback to the innermost checkpoint that spares the marked, and then holds them again. */
+static void sweep_log(arena_thread *thread, uint64_t began) {
+    size_t start = thread->checkpoints.items[thread->checkpoints.count - 1].log_length;
+    size_t end = thread->log.count;
+    drop_holds(thread, start, (Verdict){ARENA_COLLECTED, .began = began});
+    for (size_t i = start; i < end; i++) {
+        Blob *blob;
+        if (!table_find_live(thread->heap, thread->log.items[i], &blob)) log_hold(thread, blob);
     }
 }
 
@@ -118,16 +123,17 @@ int arena_sweep(arena_heap *heap, arena_thread *thread, uint64_t began, const ar
     if (!status) {
         arena_stats before = heap->stats;
         set_marks(heap, marked, count, true);
-        if (thread && thread->checkpoints.count) {
-            size_t start = thread->checkpoints.items[thread->checkpoints.count - 1].log_length;
-            release_holds(thread, start, ARENA_COLLECTED, began);
-        } else {
+        if (is_speculating(thread))
+            sweep_log(thread, began);
+        else
             free_doomed_in_table(heap, (Verdict){ARENA_COLLECTED, true, began});
-        }
         set_marks(heap, marked, count, false);
         result->freed_blobs = before.live_blobs - heap->stats.live_blobs;
         result->freed_bytes = before.live_bytes - heap->stats.live_bytes;
-        result->moved_bytes = compact(heap, false);
+        /* Library code collects often, and must not pay for a walk over its caller's blobs. */
+        bool compacts = !is_speculating(thread) || compaction_pays(heap, 0);
+        result->moved_bytes = compacts ? compact(heap, false) : 0;
+        slab_trim(&heap->slabs);
     }
     heap_unlock(heap);
     return status;

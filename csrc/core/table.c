@@ -5,10 +5,7 @@
 
 #include "core/heap.h"
 
-arena_id next_id(void) {
-    static _Atomic arena_id last;
-    return ++last;
-}
+static _Atomic arena_id last_id;
 
 int table_reserve(arena_heap *heap) {
     if (heap->closed) return ARENA_CLOSED;
@@ -18,7 +15,7 @@ int table_reserve(arena_heap *heap) {
 
 Blob *table_append(arena_heap *heap) {
     Blob *blob = &heap->table.items[heap->table.count++];
-    *blob = (Blob){.id = next_id()};
+    *blob = (Blob){.id = ++last_id};
     return blob;
 }
 

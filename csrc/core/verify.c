@@ -71,7 +71,8 @@ static const char *check_index(arena_heap *heap) {
         while (found && found != blob);
         REQUIRE("I4", found);
         if (blob->bytes)
-            REQUIRE("I4", blob->hash == (uint32_t)arena_hash(NULL, blob->bytes, blob->size));
+            REQUIRE("I4", blob->hash ==
+                              index_key(blob->layout, arena_hash(NULL, blob->bytes, blob->size)));
     }
     REQUIRE("I4", stored == heap->index.count);
     return NULL;

@@ -66,14 +66,13 @@ int draft_new(arena_heap *heap, size_t size, bool own_pages, arena_view *view) {
     return 0;
 }
 
-int arena_draft(arena_heap *heap, size_t size, bool zeroed, arena_view *view) {
+int arena_draft(arena_heap *heap, size_t size, arena_purpose purpose, arena_view *view) {
     heap_lock(heap);
     int status = draft_new(heap, size, false, view);
     heap_unlock(heap);
     if (status) return status;
-    /* Fresh pages are zero already, and a caller who wants zeros may leave them untouched. */
-    if (size >= ARENA_LARGE && !zeroed) pages_prefault(view->bytes, size);
-    if (size < ARENA_LARGE && zeroed) memset(view->bytes, 0, size);
+    if (size >= ARENA_LARGE && purpose == ARENA_TO_FILL) pages_prefault(view->bytes, size);
+    if (size < ARENA_LARGE && purpose == ARENA_ZEROED) memset(view->bytes, 0, size);
     return 0;
 }
 

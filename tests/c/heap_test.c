@@ -22,7 +22,7 @@ typedef struct {
     Slot slots[SLOTS];
     arena_view views[VIEWS];
     Slot viewed[VIEWS];
-    int64_t checkpoints[DEPTH];
+    int64_t checkpoints[DEPTH], checkpoints_made;
     int depth;
     time_t deadline;
 } User;
@@ -46,7 +46,7 @@ static bool succeeded(User *user, int64_t result) {
 
 static arena_id put_through_draft(User *user, int kind) {
     arena_view draft = {0};
-    arena_id result = arena_draft(user->heap, size_of(kind), false, &draft);
+    arena_id result = arena_draft(user->heap, size_of(kind), ARENA_TO_FILL, &draft);
     if (result) return result;
     uint64_t hash = arena_hash(draft.bytes, patterns[kind], size_of(kind));
     result = arena_find(user->heap, 1, hash, draft.bytes, size_of(kind));
@@ -58,9 +58,9 @@ static arena_id put_through_draft(User *user, int kind) {
 static void put(User *user, Slot *slot) {
     int kind = (int)pick(user, KINDS);
     size_t before = arena_get_stats(user->heap).live_blobs;
-    arena_id id = pick(user, 2)
-                      ? put_through_draft(user, kind)
-                      : arena_put(user->heap, user->thread, 1, patterns[kind], size_of(kind));
+    arena_id id = 0;
+    if (pick(user, 2)) id = arena_put(user->heap, user->thread, 1, patterns[kind], size_of(kind));
+    if (!id) id = put_through_draft(user, kind);
     if (succeeded(user, id))
         *slot = (Slot){id, kind, user->depth};
     else if (user->is_alone)
@@ -124,8 +124,8 @@ static void take_step(User *user) {
     } else if (choice < 17) {
         sweep(user);
     } else if (choice < 18 && user->depth < DEPTH) {
-        user->checkpoints[user->depth] = arena_checkpoint(user->thread);
-        user->depth += succeeded(user, user->checkpoints[user->depth]);
+        user->checkpoints[user->depth] = ++user->checkpoints_made;
+        user->depth += succeeded(user, arena_checkpoint(user->thread, user->checkpoints_made));
     } else if (user->depth) {
         close_checkpoint(user, pick(user, 2));
     }
@@ -172,7 +172,7 @@ static void test_a_hash_is_only_a_hint(void) {
     arena_id ids[4];
     for (int i = 0; i < 4; i++) {
         arena_view draft = {0};
-        CHECK(arena_draft(heap, 100, true, &draft) == 0);
+        CHECK(arena_draft(heap, 100, ARENA_ZEROED, &draft) == 0);
         draft.bytes[99] = (char)(i % 2);
         ids[i] = arena_publish(&draft, NULL, 1, 7, arena_find(heap, 1, 7, draft.bytes, 100));
         arena_release(&draft);

@@ -157,6 +157,11 @@ def test_on_free_runs_once_after_the_blob_and_its_last_view(ctx):
     assert len(calls) == 1 and calls[0].alive
 
 
+def test_adopted_memory_is_not_copied_where_a_layout_puts_it_in_order(ctx):
+    array = np.arange(12.0).reshape(3, 4)
+    assert np.shares_memory(ctx.adopt(array.T).T.numpy(), array)
+
+
 def test_dlpack(ctx):
     blob = ctx.put(np.arange(6.0))
     assert np.shares_memory(np.from_dlpack(blob), np.asarray(blob))
@@ -224,7 +229,7 @@ def test_dead_loans_between_live_ones_stay_under_the_limit_on_mappings(ctx):
         (ValueError, "negative", lambda ctx, _: ctx.build((-1,), "f4", print)),
         (MemoryError, "refused", lambda ctx, _: ctx.build(1 << 60, "u1", print)),
         (ValueError, "has only 8", lambda ctx, path: ctx.map_file(path, "f4", 2, 1)),
-        (ValueError, "has only 8", lambda ctx, path: ctx.map_file(path, "f4", 1, -1)),
+        (ValueError, "negative", lambda ctx, path: ctx.map_file(path, "f4", 1, -1)),
         (IsADirectoryError, "directory", lambda ctx, path: ctx.map_file(path.parent, "f4", 1)),
         (
             FileNotFoundError,

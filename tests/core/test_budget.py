@@ -22,6 +22,7 @@ def tight(tmp_path):
         ("256MiB", 256 * MiB),
         (" 256 mib\n", 256 * MiB),
         ("256\N{NO-BREAK SPACE}Mi", 256 * MiB),
+        ("256MIB", 256 * MiB),
         ("256 mb", 256_000_000),
         ("1.5G", 1_500_000_000),
         ("4096", 4096),
@@ -91,6 +92,15 @@ def test_lazy_results_count_and_streaming_fits(tight):
     with pytest.raises(arena.BudgetExceededError, match="chunks"):
         huge.numpy()
     assert sum(int(chunk.view("i4").sum()) for chunk in huge.chunks()) == 4096 * 4097 * 2048
+
+
+def test_a_full_context_can_still_be_written_out(tmp_path):
+    with arena.Context("8MiB") as ctx, open(tmp_path / "out", "wb") as file:
+        blob = ctx.put(pattern(1, 8 * MiB - 256 * KiB))
+        for each in blob, blob[::-1][::-1] + 0:
+            each.write_to(file, 0)
+            assert b"".join(map(bytes, each.chunks())) == (tmp_path / "out").read_bytes()
+        assert blob[:4].numpy().tolist() == pattern(1)[:4].tolist()
 
 
 def test_reserve_counts_memory_that_lives_elsewhere(tight):

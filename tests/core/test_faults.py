@@ -120,3 +120,14 @@ def test_an_interrupt_at_any_moment_leaves_the_context_whole(call):
         if not interrupted:
             break
     assert moment > 10
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+def test_an_interrupt_leaves_no_checkpoint_open(ctx):
+    for moment in itertools.count(1):
+        older = ctx.put(1)
+        interrupted = interrupt_at(moment, lambda: older + np.ones(2))  # noqa: B023
+        ctx.gc([])
+        assert not older.alive
+        if not interrupted:
+            break

@@ -2,6 +2,7 @@
 
 import math
 import random
+import threading
 
 import ml_dtypes
 import numpy as np
@@ -174,6 +175,24 @@ def test_a_recipe_whose_uses_double_at_every_level_is_read_in_bounded_time(ctx):
     assert_same_bits(blob.numpy(), array)
 
 
+def test_two_interlocked_stencils_are_computed_in_stages(ctx):
+    def run(a, b):
+        for _ in range(300):
+            a, b = a[1:] + b[:-1], a[:-1] - b[1:]
+        return a
+
+    start = np.arange(308), np.arange(308) ** 2
+    assert_same_bits(run(*map(ctx.put, start)).numpy(), run(*start))
+
+
+def test_a_large_read_works_where_no_thread_can_start(ctx):
+    previous = threading.stack_size(1 << 60)
+    try:
+        assert (ctx.put(np.ones(1 << 22, "u1")) + 1).numpy().min() == 2
+    finally:
+        threading.stack_size(previous)
+
+
 @pytest.mark.parametrize("combine", [lambda x, w: x + w, lambda x, w: (w * 2) + x])
 def test_streaming_memory_does_not_grow_with_the_recipe(combine):
     def peak(steps):
@@ -236,7 +255,7 @@ def test_the_power_operator_takes_numpys_short_cuts(ctx, dtype, exponent):
 
 def test_where_and_ufuncs_with_two_results_are_lazy(ctx):
     blob = ctx.put(np.arange(-3, 4))
-    quotient, remainder = np.divmod(blob, 2)
+    quotient, remainder = divmod(blob, 2)
     chosen = np.where(blob > 0, quotient, remainder)
     assert chosen.operands[1:] == (quotient, remainder)
     assert chosen.numpy().tolist() == [1, 0, 1, 0, 0, 1, 1]
@@ -264,6 +283,7 @@ def test_where_and_ufuncs_with_two_results_are_lazy(ctx):
         (TypeError, np.sum),
         (TypeError, np.max),
         (TypeError, np.mean),
+        (TypeError, np.linalg.norm),
         (TypeError, np.add.reduce),
         (TypeError, bool),
         (TypeError, list),

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import arena
-from tests.core.support import KiB, MiB, holds, pattern, resident
+from tests.core.support import KiB, MiB, holds, pattern, resident, run_python
 
 
 @pytest.mark.parametrize("cause", ["gc", "rollback", "close"])
@@ -32,6 +32,27 @@ def test_a_view_outlives_its_context():
     view = arena.Context().put(pattern(1)).numpy()
     gc.collect()
     assert np.array_equal(view, pattern(1))
+
+
+def test_finalizers_can_use_a_context_that_dies_in_the_same_cycle():
+    code = """
+import gc, arena
+
+class Loader:
+    def __init__(self):
+        self.ctx, self.cycle = arena.Context(), self
+        self.checkpoint, self.weight = self.ctx.checkpoint(), self.ctx.put(7)
+
+    def __del__(self):
+        print(self.weight.numpy())
+        self.ctx.rollback(self.checkpoint)
+        self.ctx.close()
+
+Loader()
+gc.collect()
+"""
+    process = run_python(code)
+    assert (process.returncode, process.stdout, process.stderr) == (0, "7\n", "")
 
 
 def test_a_closed_context_refuses_new_work(ctx):
