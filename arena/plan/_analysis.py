@@ -127,13 +127,15 @@ class _Analysis:
             self._add_step(node, list(node.inputs), list(node.outputs))
 
     def _add_branch(self, node: ir.Node) -> None:
-        condition = self._tensor(node.inputs[0]).read() if node.inputs[0] else None
-        if condition is None or condition.dtype == object:
+        [condition] = (self._tensor(value) for value in node.inputs if value)
+        contents = condition.read()
+        taken = None if contents is None else sizes.simplify(contents.item())
+        if not isinstance(taken, int):
             raise ValueError(
                 "both of its branches can be taken within the bounds, and a plan has one path. "
-                "Narrow the bounds until they decide it, or plan each branch as a model"
+                f"Narrow the bounds to decide {condition.name!r}, or bound it to 0..0 or 1..1"
             )
-        branch = node.attributes["then_branch" if condition.item() else "else_branch"].as_graph()
+        branch = node.attributes["then_branch" if taken else "else_branch"].as_graph()
         self._add_graph(branch)
         for inner, outer in zip(branch.outputs, node.outputs, strict=True):
             self._add_step(ir.Node("", "Identity", [], name=node.name), [inner], [outer])
@@ -220,9 +222,8 @@ class _Analysis:
             # unless it only waits for another such name.
             waits = all(s.high < math.inf or s.definition is not None for s in data)
             if bound or not waits or sizes.is_unwieldy(size):
-                within = (math.ceil(max(low, 0)), _whole(sizes.largest(size)))
-                name = sizes.unknown(label, within, from_data=bool(data), definition=size)
-                size = self._named_sizes[size] = name
+                size = self._named_sizes.setdefault(size, sizes.named(label, size))
+                size.low = max(size.low, 0)
         if bound:
             # What was concluded from the wider range still holds.
             size.label, (least, most) = bound
@@ -234,8 +235,12 @@ class _Analysis:
     def _name_elements(self, tensor: Tensor) -> None:
         """Let the elements of a small integer tensor be unknowns, if nothing more is known."""
         within = _contents.integer_range(tensor.dtype)
-        if tensor.contents is None and within and tensor.is_within(SMALL):
-            _, within = self._bounds.for_data(tensor.name) or (None, within)
+        if not within or not tensor.is_within(SMALL):
+            return
+        # A bound on computed elements gives up what they were computed from; a run checks it.
+        bound = self._bounds.for_data(tensor.name)
+        if bound or tensor.contents is None:
+            within = bound[1] if bound else within
             tensor.element_unknowns = [
                 sizes.unknown(tensor.name, within) for _ in range(tensor.count)
             ]
@@ -250,10 +255,6 @@ class _Analysis:
                             f"{tensor.name!r} has no bound: {step} takes the length of axis "
                             f"{axis} from data. {advice(f'{tensor.name}[{axis}]')}"
                         )
-
-
-def _whole(limit: sizes.Number) -> sizes.Number:
-    return limit if limit == math.inf else math.floor(limit)
 
 
 def _domain(name: str) -> str:

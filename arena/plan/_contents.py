@@ -100,7 +100,8 @@ def propagate(step: Step, kernels: Kernels) -> None:
     for result, array in zip(step.results, arrays, strict=True):
         if array.dtype == object and not _is_symbolic(array):
             array = array.astype(result.dtype.numpy())
-        result.contents = array.reshape(result.shape)
+        if array.dtype in (object, result.dtype.numpy()):  # onnxruntime gives float8 as uint8
+            result.contents = array.reshape(result.shape)
 
 
 def _is_symbolic(array: NDArray[Any]) -> bool:
@@ -174,8 +175,8 @@ def _calculate(step: Step, operands: list[Tensor]) -> list[Size]:
 def _convert(element: Size, result: Tensor) -> Size:
     """The element as the result's type holds it. One that may overflow counts as unknown."""
     element, dtype = sizes.simplify(element), result.dtype
-    if sizes.is_unwieldy(element):
-        raise DependsOnData
+    if sizes.is_unwieldy(element) and sizes.depends_on_data(element):
+        raise DependsOnData  # as a rule this is arithmetic on data, and no shape
     if dtype == ir.DataType.BOOL:
         is_flag = sizes.floor(element) == element and set(sizes.span(element)) <= {0, 1}
         return element if is_flag else _negate(sizes.equal(element, 0))
@@ -186,5 +187,9 @@ def _convert(element: Size, result: Tensor) -> Size:
         if end != unbounded and not float(dtype.min) <= end <= float(dtype.max):
             raise DependsOnData
     if dtype.is_integer():
-        return sizes.truncate(element)
+        element = sizes.truncate(element)
+        # More slack than a length gets, so that differences of lengths can still cancel.
+        return sizes.named(result.name, element) if sizes.is_unwieldy(element, 4) else element
+    if sizes.is_unwieldy(element, 4):
+        raise DependsOnData
     return sizes.to_float(element, _FLOAT_BITS[dtype])

@@ -86,7 +86,8 @@ def _on_demand(program: Program) -> list[Step]:
             measurers[step.operands[0]].append(step)
 
     order: dict[Step, None] = {}
-    pending = [made_by[tensor] for tensor in program.outputs if tensor in made_by][::-1]
+    last = [made_by[tensor] for tensor in program.outputs if tensor in made_by]
+    pending = (last + program.steps)[::-1]  # no output reads the condition of a decided If
     while pending:
         step = pending[-1]
         missing = [made_by[t] for t in step.operands if t in made_by and made_by[t] not in order]

@@ -39,7 +39,7 @@ class Runner:
         self._calls = [_View(step) if step in views else _Call(step, kernels) for step in steps]
         read = {tensor for step in steps for tensor in step.operands}.union(program.outputs)
         self._constants = {t: _place_of(t.constant) for t in read if t.constant is not None}
-        self._shapes = {tensor.shape for step in steps for tensor in step.results}
+        self._shapes = dict.fromkeys(tensor.shape for step in steps for tensor in step.results)
 
     def run(self, feeds: Mapping[str, ArrayLike], buffer: Any, copy: bool) -> list[NDArray[Any]]:
         memory = checked_buffer(buffer, self._size)

@@ -163,7 +163,7 @@ def _sliced(length: Size, start: Size, end: Size, stride: Size) -> Size:
         end = length if stride > 0 else -length - 1
     start, end = (index + length * sizes.less(index, 0) for index in (start, end))
     if stride > 0:
-        distance = sizes.clamp(end, 0, length) - sizes.clamp(start, 0, length)
+        distance = sizes.minimum(end, length) - sizes.maximum(start, 0)
     else:
         distance = sizes.clamp(start, 0, length - 1) - sizes.clamp(end, -1, length - 1)
     return sizes.ceil_divide(sizes.maximum(distance, 0), abs(stride))

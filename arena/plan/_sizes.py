@@ -23,7 +23,8 @@ Number: TypeAlias = int | Fraction | float  # a float only for the two infinitie
 Span: TypeAlias = tuple[Number, Number]
 
 _MOST_SPLITS = 2000  # `largest` then settles for a limit that is safe, but perhaps not reached
-_MOST_TERMS = 150
+_MOST_TERMS = 80
+_DEEPEST = 4  # a search looks through so many definitions, and then trusts a range
 
 
 class Unknown(sympy.Dummy):  # type: ignore[misc]
@@ -38,6 +39,8 @@ class Unknown(sympy.Dummy):  # type: ignore[misc]
     high: Number
     from_data: bool
     definition: Size | None
+    roots: set[Unknown]  # what a search varies in order to vary it; perhaps itself
+    depth: int  # of the definitions between it and its roots
 
     def _sympystr(self, _printer: object) -> str:
         return self.label
@@ -50,7 +53,29 @@ def unknown(
     symbol.label = label
     symbol.low, symbol.high = within
     symbol.from_data, symbol.definition = from_data, definition
+    symbol.roots, symbol.depth = {symbol}, 0
+    if definition is not None:
+        depth = 1 + max((inner.depth for inner in unknowns(definition)), default=0)
+        if depth <= _DEEPEST:
+            symbol.roots, symbol.depth = _roots(definition), depth
     return symbol
+
+
+def named(label: str, size: Size) -> Unknown:
+    """A name for a whole `size`, which keeps the expressions built on it short."""
+    low, high = span(size)
+    if high != math.inf:
+        high = math.floor(min(high, largest(size)))
+    within = (low if low == -math.inf else math.ceil(low), high)
+    return unknown(label, within, from_data=depends_on_data(size), definition=size)
+
+
+def depends_on_data(size: Size) -> bool:
+    return any(symbol.from_data for symbol in unknowns(size))
+
+
+def _roots(size: Size) -> set[Unknown]:
+    return {root for symbol in unknowns(size) for root in symbol.roots}
 
 
 def unknowns(size: Size) -> set[Unknown]:
@@ -88,7 +113,11 @@ def _span(size: Size, known: dict[Any, Span]) -> Span:
     if size in known:
         return known[size]
     if isinstance(size, Unknown):
-        return size.low, size.high
+        if size.roots.isdisjoint(known):
+            return size.low, size.high
+        low, high = (min(max(end, size.low), size.high) for end in _span(size.definition, known))
+        known[size] = low, high
+        return low, high
     if size.is_Rational:
         number = size.p if size.q == 1 else Fraction(size.p, size.q)
         return number, number
@@ -130,7 +159,7 @@ def largest(*factors: Size) -> Number:
     """
     groups: list[tuple[set[Unknown], list[Size]]] = []
     for factor in factors:
-        symbols, members = set(unknowns(factor)), [factor]
+        symbols, members = _roots(factor), [factor]
         for group in [group for group in groups if group[0] & symbols]:
             groups.remove(group)
             symbols |= group[0]
@@ -190,9 +219,9 @@ def exact(number: Number) -> Size:
     return sympy.Rational(*number.as_integer_ratio())
 
 
-def is_unwieldy(size: Size) -> bool:
+def is_unwieldy(size: Size, slack: int = 1) -> bool:
     """Whether to go on with a name for `size`, before a long chain makes it grow exponentially."""
-    terms = itertools.islice(sympy.preorder_traversal(size), _MOST_TERMS, None)
+    terms = itertools.islice(sympy.preorder_traversal(size), _MOST_TERMS * slack, None)
     return not isinstance(size, int) and next(terms, None) is not None
 
 
@@ -216,7 +245,7 @@ def at_most(a: Size, b: Size) -> bool:
 
 @functools.lru_cache(4096)  # ranges only ever narrow, so a proof stays true
 def _is_never_positive(size: Size) -> bool:
-    return _peak([size], unknowns(size), _MOST_SPLITS // 8, enough=0) == 0
+    return _peak([size], _roots(size), _MOST_SPLITS // 8, enough=0) == 0
 
 
 def _apply(function: Any, *arguments: Size) -> Size:

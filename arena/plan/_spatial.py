@@ -60,7 +60,8 @@ def _pool(step: Step) -> Shapes:
         steps = sizes.quotient(length + before + after - reach, stride)
         if step.attribute("ceil_mode", 0):
             last = sizes.ceil(steps)  # but a window that starts in the padding is dropped
-            lengths.append(last + sizes.less(last * stride, length + before))
+            is_sure = sizes.at_most(after + stride, reach)
+            lengths.append(last + (1 if is_sure else sizes.less(last * stride, length + before)))
         else:
             lengths.append(sizes.truncate(steps) + 1)
     return [step.shape()[:2] + lengths]

@@ -178,6 +178,15 @@ def test_an_if_that_the_bounds_decide_is_planned(bound, size):
     check(model, planned, feeds_for(model, n=bound[1]))
 
 
+@pytest.mark.parametrize("taken", [0, 1])
+def test_a_bound_on_the_condition_chooses_a_branch_and_a_run_is_held_to_it(taken):
+    model = parse(BRANCHING, four=4)
+    planned = plan(model, {"n": (1, 9), "long": (taken, taken)})
+    check(model, planned, feeds_for(model, n=4 + taken))
+    with pytest.raises(PlanError, match=f"'long' is {1 - taken}, outside its bound"):
+        run(planned, feeds_for(model, n=5 - taken))
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [

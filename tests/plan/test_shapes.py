@@ -150,3 +150,38 @@ def test_any_window(op, numbers, padding):
         options.append(f"ceil_mode={ceil_mode}")
     nodes = f"y = {op}<{', '.join(options)}>({'x' if 'Pool' in op else 'x, w'})"
     assert_exact("float[1, 1, n] x", nodes, {"n": (1, 10)}, w=np.ones((1, 1, kernel), np.float32))
+
+
+STEPS = ["Add({}, {})", "Sub({}, {})", "Mul({}, {})", "Min({}, {})", "Max({}, {})", "Neg({})"]
+STEPS += ["Div({}, c3)", "Div({}, m2)", "Mod({}, c5)", "Mod<fmod=1>({}, c4)", "Div({}, v1)"]
+
+
+@settings(max_examples=40)
+@given(st.data())
+def test_any_arithmetic_on_lengths(data):
+    names, nodes = ["c7", "v0", "v1"], ["v0 = Shape(x)  v1 = Shape(w)"]
+    for index in range(2, data.draw(st.integers(3, 7))):
+        operands = [data.draw(st.sampled_from(names[::-1])) for _ in range(2)]
+        nodes.append(f"v{index} = {data.draw(st.sampled_from(STEPS)).format(*operands)}")
+        names.append(f"v{index}")
+    nodes.append(f"k = Abs({names[-1]})  m = Min(k, most)  y = ConstantOfShape(m)")
+    bounds = {"a": (0, 6), "b": (1, 4)}
+    assert assert_exact("float[a] x, float[b] w", " ".join(nodes), bounds, most=[999]) == 28
+
+
+def test_a_long_chain_of_roundings_stays_exact():
+    nodes = " ".join(f"x{i + 1} = Resize(x{i}, , k)" for i in range(30))
+    assert assert_exact("float[n] x0", f"{nodes} y = Neg(x30)", {"n": (20, 30)}, k=[1.05]) == 11
+
+
+def test_padding_to_a_skip_connection_cancels_however_deep_the_net():
+    pool = "MaxPool<kernel_shape=[2], strides=[2], ceil_mode=1>"
+    down = [f"d{i + 1} = {pool}(d{i})" for i in range(5)]
+    up = [
+        f"""r{i} = Resize(u{i + 1}, , k)  a{i} = Shape(d{i})  b{i} = Shape(r{i})
+        gap{i} = Sub(a{i}, b{i})  left{i} = Div(gap{i}, c2)  right{i} = Sub(gap{i}, left{i})
+        pads{i} = Concat<axis=0>(left{i}, right{i})  u{i} = Pad(r{i}, pads{i})"""
+        for i in reversed(range(5))
+    ]
+    nodes = " ".join([*down, "u5 = Neg(d5)", *up, "y = Add(u0, d0)"])
+    assert assert_exact("float[1, 1, n] d0", nodes, {"n": (32, 70)}, k=[1.0, 1.0, 2.0]) == 39
