@@ -57,7 +57,10 @@ def fold(
         for done, expression in enumerate(pending, start=1):
             folder.compute(expression)
             if progress is not None:
-                progress(done, len(pending))
+                # The module reaches no result yet, so a gc in the callback must not get at them.
+                with ctx.speculate() as shelter:
+                    progress(done, len(pending))
+                    ctx.commit(shelter)
         ctx.commit(checkpoint)
 
     if folder.results:

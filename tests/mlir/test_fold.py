@@ -290,6 +290,12 @@ def test_an_error_leaves_the_module_and_the_arena_as_they_were(ctx, ir):
     assert (str(module), ctx.stats().live_blobs) == (before, 1)
 
 
+def test_a_gc_in_the_progress_callback_spares_the_results(ctx, ir):
+    module = function(ir, NEGATE, w=ctx.put(WEIGHTS))
+    arena.mlir.fold(ctx, module, progress=lambda done, total: ctx.gc([module]))
+    assert_same_bits(returned(ctx, module)[0], -WEIGHTS)
+
+
 def test_invalid_ir_is_refused(ctx, ir):
     text = "func.func @f() { %w = arith.constant dense_resource<w> : $w\n %r = arith.addf %w, %w"
     text = f"{text} : $w\n return }}".replace("$w", "tensor<4xf32>")

@@ -118,6 +118,7 @@ def adding(ir, dialect, element, conversion, values):
             "%floats = arith.uitofp %i : tensor<512xi32> to $t",
         ),
     ],
+    ids=["unsigned", "index_tensor"],
 )
 def test_iree_runs_parameters_of_types_that_it_converts(
     ctx, iree, run, dialect, element, dtype, conversion
