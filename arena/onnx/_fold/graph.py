@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import functools
 import math
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
@@ -54,7 +55,7 @@ class Value:
         self.successor: Value | None = None
         self.is_output = False
         self.uses = 0  # In its own body, where a node with subgraphs counts once for them all.
-        self.readers = 0  # The same, with each use inside a subgraph counted.
+        self.readers = 0  # Of a constant: the same, with each use inside a subgraph counted.
         self.dtype: Type | None = None
         self.shape: Shape | None = None
         self.content: Array | None = None  # Of a shape tensor: a Dim, or None, per element.
@@ -237,40 +238,38 @@ class Body:
 
     def prune(self) -> list[Value]:
         """Drop what is dead, and count the uses of the rest. Returns the outer values in use."""
-        for value in (*self.inputs, *self.constants):
-            value.uses = value.readers = 0
-        for op in self.ops:
-            for result in op.outputs:
-                if result:
-                    result.uses = result.readers = 0
+        for value in self.constants:
+            value.readers = 0
         self.outputs = [value.current() for value in self.outputs]
+        uses = Counter(self.outputs)  # Of the values whose definition is still to come.
         for value in self.outputs:
-            value.uses += 1
             value.readers += 1
 
-        outer: dict[Value, None] = {}
         live = []
         self.has_random = self.has_foreign = False
         for op in reversed(self.ops):
-            foreign = op.is_foreign
-            if not (foreign or any(v and v.uses and v.producer is op for v in op.outputs)):
+            is_foreign = is_live = op.is_foreign
+            for result in op.outputs:
+                if result and result.producer is op:
+                    result.uses = uses.pop(result, 0)
+                    is_live = is_live or result.uses > 0
+            if not is_live:
                 continue
             live.append(op)
             op.update_inputs()
-            if op.bodies:
-                op.captures = [*{value: None for body in op.bodies for value in body.prune()}]
-            self.has_foreign |= foreign
-            self.has_random |= op.is_random
             for value in filter(None, op.inputs):
                 value.readers += 1
-            for value in op.reads:
-                if value.body is self:
-                    value.uses += 1
-                else:
-                    outer[value] = None
+                uses[value] = uses.get(value, 0) + 1
+            if op.bodies:
+                op.captures = [*{value: None for body in op.bodies for value in body.prune()}]
+                uses.update(op.captures)
+            self.has_foreign |= is_foreign
+            self.has_random |= op.is_random
         self.ops = live[::-1]
+        for value in self.constants:
+            value.uses = uses.get(value, 0)
         self.constants = [value for value in self.constants if value.uses]
-        return list(outer)
+        return [value for value in uses if value.body is not self]
 
 
 @functools.lru_cache(maxsize=4096)
