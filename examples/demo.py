@@ -5,6 +5,7 @@ python examples/demo.py [MODEL.onnx]
 
 import argparse
 import ctypes
+import gc
 import tempfile
 from pathlib import Path
 
@@ -17,6 +18,7 @@ from arena.onnx import BlobTensor
 MiB = 1 << 20
 ROUNDS = 20
 TUNED_BYTES = 20 * MiB
+TUNED_TYPES = {ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.INT8, ir.DataType.UINT8}
 
 
 def build_network(path):
@@ -57,8 +59,9 @@ def tune(model, number):
     room = TUNED_BYTES
     for value in model.graph.initializers.values():
         tensor = value.const_value
-        if tensor.dtype == ir.DataType.FLOAT and tensor.shape.rank() > 1 and tensor.nbytes <= room:
-            value.const_value = BlobTensor((tensor.blob * (1 + number / 1000)).materialize())
+        if tensor.dtype in TUNED_TYPES and tensor.shape.rank() > 1 and tensor.nbytes <= room:
+            step = number if tensor.dtype.is_integer() else number / 100_000
+            value.const_value = BlobTensor((tensor.blob + step).materialize())
             room -= tensor.nbytes
 
 
@@ -76,13 +79,15 @@ def try_to_dequantise(ctx, model):
 
 
 def resident_mib():
-    ctypes.CDLL(None).malloc_trim(0)  # onnxruntime leaves freed memory in glibc's heap.
+    # In both columns, leave out what is not the arena's: dropped graphs, and onnxruntime's heap.
+    gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)
     status = Path("/proc/self/status").read_text()
     return int(status.partition("VmRSS:")[2].split()[0]) / 1024
 
 
 def compile_variants(path, *, collect):
-    """For each round: resident memory after it, and what happened in it."""
+    """For each round: resident memory after it and, with `collect`, its checked results."""
     with arena.Context() as ctx:
         library = arena.onnx.load(ctx, path)
         for number in range(1, ROUNDS + 1):
@@ -91,11 +96,13 @@ def compile_variants(path, *, collect):
             model = variant.clone()
             report = arena.onnx.fold(model)
             model, verdict = try_to_dequantise(ctx, model)
-            difference = arena.onnx.verify(variant, model)
+            story = None
             if collect:
+                difference = arena.onnx.verify(variant, model)
                 ctx.gc([library])
-            nodes = f"{report.nodes_before} -> {report.nodes_after}"
-            yield resident_mib(), f"{nodes:>12}  {difference:12.1e}  {verdict}"
+                nodes = f"{report.nodes_before} -> {report.nodes_after}"
+                story = f"{nodes:>12}  {difference:12.1e}  {verdict}"
+            yield resident_mib(), story
 
 
 def main():
