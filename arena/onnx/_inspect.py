@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
-import hashlib
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Iterable
 from typing import Any, NamedTuple
 
 import onnx_ir as ir
 
+from arena._host.duplicates import originals
 from arena.onnx._fold import fold
 from arena.onnx._model import constant_values, context_of
 from arena.onnx._tensor import BlobTensor
 
 _LARGEST = 10
-_PREFIX_ELEMENTS = 64
 
 
 class _Constant(NamedTuple):
@@ -33,7 +31,7 @@ class _Constant(NamedTuple):
 def inspect(model: ir.Model) -> dict[str, Any]:
     """The facts in plain types, largest first. Leaves the model and its context as they were.
 
-    Weights are read in full, a chunk at a time, only where another starts with the same bytes.
+    Weights are read in full, a chunk at a time, only where a sample of another is the same.
     """
     constants = [_Constant(*pair) for pair in constant_values(model)]
     constants.sort(key=lambda constant: -constant.tensor.nbytes)
@@ -65,30 +63,12 @@ def inspect(model: ir.Model) -> dict[str, Any]:
 
 
 def _duplicates(constants: list[_Constant]) -> list[list[_Constant]]:
-    """The groups with equal type, shape and bytes. Each test is dearer than the one before."""
-    groups = [[constant for constant in constants if isinstance(constant.tensor, BlobTensor)]]
-    for key in _kind, _prefix, _digest:
-        groups = [part for group in groups for part in _split(group, key) if len(part) > 1]
-    return groups
-
-
-def _split(group: list[_Constant], key: Callable[[Any], Hashable]) -> Iterable[list[_Constant]]:
-    parts = defaultdict(list)
-    for constant in group:
-        parts[key(constant.tensor)].append(constant)
-    return parts.values()
-
-
-def _kind(tensor: BlobTensor) -> Hashable:
-    return tensor.dtype, tensor.shape.numpy()
-
-
-def _prefix(tensor: BlobTensor) -> bytes:
-    return tensor.blob.reshape((tensor.blob.size,))[:_PREFIX_ELEMENTS].numpy().tobytes()
-
-
-def _digest(tensor: BlobTensor) -> bytes:
-    digest = hashlib.sha256()
-    for chunk in tensor.blob.chunks():
-        digest.update(chunk.data)
-    return digest.digest()
+    """The groups with equal type, shape and bytes."""
+    held = [(c, c.tensor.blob) for c in constants if isinstance(c.tensor, BlobTensor)]
+    first = originals(blob for _, blob in held)
+    groups = defaultdict(list)
+    for constant, blob in held:
+        # Packed tensors of different types or shapes can have one blob.
+        _, tensor = constant
+        groups[first.get(blob, blob), tensor.dtype, tensor.shape.numpy()].append(constant)
+    return [group for group in groups.values() if len(group) > 1]

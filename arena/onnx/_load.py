@@ -20,6 +20,7 @@ from numpy.typing import NDArray
 
 import arena
 from arena import FormatError
+from arena._host.arguments import require_context
 from arena._host.files import StrPath
 from arena._host.impostors import impostor
 from arena.onnx import _cycles, _wire
@@ -40,8 +41,7 @@ def load(ctx: arena.Context, path: StrPath) -> ir.Model:
     the graph. Only tiny tensors, and those that the file encodes as varints, are copied in.
     A damaged model raises `FormatError`, and leaves `ctx` as it was.
     """
-    if not isinstance(ctx, arena.Context):
-        raise TypeError(f"load takes a Context and a path, not {type(ctx).__name__} first")
+    require_context(ctx)
     path = Path(path)
     # Without O_NONBLOCK, opening a pipe would wait for a writer.
     with (
