@@ -91,14 +91,6 @@ def whole_model(name):
     return onnxruntime.InferenceSession(models.path(name), options)
 
 
-def first_run(name, lengths):
-    """How much onnxruntime grows in its first run."""
-    session, feeds = whole_model(name), feeds_for(*lengths)
-    before = resident()
-    _outputs = session.run(None, feeds)
-    return resident() - before
-
-
 def plan_of(ctx, name, folded=True):
     model = arena.onnx.load(ctx, models.path(name))
     if folded:
@@ -107,19 +99,36 @@ def plan_of(ctx, name, folded=True):
     return plan(model, BOUNDS[name]), time.perf_counter() - start
 
 
-def worst_error(name, planned):
-    """At the smallest, a random and the largest shape, between guard bytes."""
+def figures_of(name):
     lows, highs = zip(*BOUNDS[name].values(), strict=True)
     between = np.random.default_rng(1).integers(lows, highs).tolist()
-    page, session, worst = mmap.PAGESIZE, whole_model(name), 0
-    memory = np.frombuffer(mmap.mmap(-1, planned.size + 2 * page), np.uint8)
-    memory[:page] = memory[-page:] = 0xA5
-    for lengths in (lows, between, highs):
-        feeds = feeds_for(*lengths)
-        [ours], [theirs] = planned.run(feeds, memory[page:-page]), session.run(None, feeds)
-        worst = max(worst, np.abs(ours - theirs).max() / max(np.abs(theirs).max(), 1))
-    assert (memory[:page] == 0xA5).all() and (memory[-page:] == 0xA5).all()
-    return float(worst)
+    feeds = [feeds_for(*lengths) for lengths in (highs, between, lows)]
+    session = whole_model(name)
+    before = resident()
+    expected = session.run(None, feeds[0])
+    grown = (resident() - before) / MiB
+    expected += [session.run(None, one)[0] for one in feeds[1:]]
+    del session
+
+    with arena.Context() as ctx:
+        planned, seconds = plan_of(ctx, name)
+        page, error = mmap.PAGESIZE, 0
+        memory = np.frombuffer(mmap.mmap(-1, planned.size + 2 * page), np.uint8)
+        memory[:page] = memory[-page:] = 0xA5
+        for one, theirs in zip(feeds, expected, strict=True):
+            [ours] = planned.run(one, memory[page:-page], copy=False)
+            error = max(error, np.abs(ours - theirs).max() / max(np.abs(theirs).max(), 1))
+        assert (memory[:page] == 0xA5).all() and (memory[-page:] == 0xA5).all()
+    if name == "bert" and writing():
+        (DOCS / "plan.svg").write_text(planned.to_svg())
+
+    size, ratio = planned.size / MiB, planned.size / planned.lower_bound
+    return [
+        Figure(f"{name}: size", size, "MiB", "onnxruntime", grown, at_most=MOST_MIB.get(name)),
+        Figure(f"{name}: size over the lower bound", ratio, "x", at_most=1.05),
+        Figure(f"{name}: error", float(error) * 1e6, "ppm", at_most=100),
+        Figure(f"{name}: time to plan", seconds, "s"),
+    ]
 
 
 @benchmark
@@ -127,20 +136,11 @@ def real_models():
     """Plans of folded models at batch 1..8 and, for text, sequence 1..512. The peer is how much an
     onnxruntime session grows in its first run at the largest shape, which includes the kernels'
     scratch memory. The error is the largest difference from that session over the largest output
-    (or over 1, if that is more), at the smallest, a random and the largest shape.
+    (or over 1, if that is more), at the smallest, a random and the largest shape, with guard
+    pages around the buffer.
     """
-    for name, bounds in BOUNDS.items():
-        grown = isolated(first_run, name, [high for _, high in bounds.values()]).result / MiB
-        with arena.Context() as ctx:
-            planned, seconds = plan_of(ctx, name)
-            size, error = planned.size / MiB, worst_error(name, planned)
-        yield Figure(f"{name}: size", size, "MiB", "onnxruntime", grown, at_most=MOST_MIB.get(name))
-        ratio = planned.size / planned.lower_bound
-        yield Figure(f"{name}: size over the lower bound", ratio, "x", at_most=1.05)
-        yield Figure(f"{name}: error", error * 1e6, "ppm", at_most=100)
-        yield Figure(f"{name}: time to plan", seconds, "s")
-        if name == "bert" and writing():
-            (DOCS / "plan.svg").write_text(planned.to_svg())
+    for name in BOUNDS:
+        yield from isolated(figures_of, name).result
 
 
 @benchmark

@@ -111,10 +111,10 @@ def test_resize_keeps_the_aspect_ratio(policy):
 
 
 @pytest.mark.parametrize(
-    "nodes", ["y = DFT<onesided=1>(x)", "y = DFT(x, three)", "y = STFT(x, three, , four)"]
+    "nodes", ["y = DFT<onesided=1>(x)", "y = DFT(x, many)", "y = STFT(x, three, , four)"]
 )
 def test_signals(nodes):
-    assert assert_exact("float[1, n, 1] x", nodes, {"n": (4, 12)}, four=4) == 9
+    assert assert_exact("float[1, n, 1] x", nodes, {"n": (4, 12)}, four=4, many=16) == 9
 
 
 def test_old_opsets_give_arguments_as_attributes():
