@@ -1,6 +1,7 @@
 """The ONNX folder: how much it folds, how it scales, and what it holds in memory."""
 
 import collections
+import json
 import sys
 import tempfile
 import time
@@ -104,12 +105,12 @@ def graph_scaling():
 
 
 def write_huge_model(path):
-    """4 GiB of weights: one of 1 GiB, and 256 of 12 MiB. Each output is a sample of one fold."""
+    """4 GiB of weights: one of 1 GiB, and 192 of 16 MiB. Each output is a sample of one fold."""
     import onnx
 
     stored = ["Softsign({})", "Softmax<axis=0>({})", "Softmax({})", "CumSum({}, one)"]
-    shapes = [(16384, 16384)] + [(1536, 2048)] * 256
-    folds = ["Softsign({})", *stored * 4, *["Mul({}, factor)"] * 8, *["Transpose({})"] * 232]
+    shapes = [(16384, 16384)] + [(2048, 2048)] * 192
+    folds = ["Softsign({})", *stored * 4, *["Mul({}, factor)"] * 8, *["Transpose({})"] * 168]
     body = "".join(
         f"f{i} = {call.format(f'w{i}')}  y{i} = Gather(f{i}, row) " for i, call in enumerate(folds)
     )
@@ -153,8 +154,9 @@ def fold_under_a_budget():
     with tempfile.TemporaryDirectory() as folder:
         source, target = Path(folder, "huge.onnx"), Path(folder, "folded.onnx")
         write_huge_model(source)
-        options = "--budget", "64MiB", "--spill-dir", folder
+        options = "--budget", "64MiB", "--spill-dir", folder, "--json"
         run = command(sys.executable, "-m", "arena", "fold", source, "-o", target, *options)
         expected, actual = (isolated(sample_outputs, path).result for path in (source, target))
     np.testing.assert_allclose(actual, expected, rtol=1e-5)
     yield Figure("Peak of `arena fold` on 4 GiB, budget 64 MiB", run.peak / MiB, "MiB", at_most=200)
+    yield Figure("Folds left for lack of memory, of 193", len(json.loads(run.result)["left"]), "")
