@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN = $(VENV)/bin
 BUILD_INPUTS = pyproject.toml setup.py $(shell find csrc -name '*.[ch]' -o -name '*.py')
 
-.PHONY: demo test test-tools lint bench dist clean
+.PHONY: demo test test-tools test-oldest lint bench dist clean
 
 # make demo MODEL=path/to/model.onnx
 demo: $(VENV)/has-onnx
@@ -15,6 +15,12 @@ test: $(VENV)/has-test
 # The tests that download models, or need the programs in .ci/packages.
 test-tools: $(VENV)/has-test
 	$(BIN)/python -m pytest -q -n auto --dist worksteal -m ci
+
+# `make test` with each dependency at the oldest version that pyproject.toml admits.
+test-oldest:
+	mkdir -p build
+	grep -oE '[a-z_-]+>=[0-9.]+' pyproject.toml | sed 's/>=/==/' > build/oldest.txt
+	PIP_CONSTRAINT="$(CURDIR)/build/oldest.txt" $(MAKE) test VENV=build/oldest
 
 lint: $(VENV)/has-lint
 	$(BIN)/ruff check

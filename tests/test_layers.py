@@ -43,6 +43,7 @@ def test_importing_loads_no_dependency_but_numpy_and_cffi(statement):
     code = f"""
 before = set(sys.modules)
 {statement}
-print(*sorted({{name.split(".")[0] for name in set(sys.modules) - before}} - sys.stdlib_module_names))
+loaded = {{name.split(".")[0] for name in set(sys.modules) - before}}
+print(*sorted(loaded - sys.stdlib_module_names))
 """
     assert run_python(code).stdout.split() == ["_cffi_backend", "arena", "numpy"]
