@@ -1,6 +1,7 @@
 """`arena plan`: the most memory that inference needs, and where each value goes."""
 
 import argparse
+import os
 import re
 from typing import Any
 
@@ -16,7 +17,12 @@ examples:
 Inputs, weights and the kernels' own scratch memory are not part of the plan."""
 
 _NUMBER = r"\s*(\d+(?:_\d+)*)\s*"
-_BOUND = re.compile(rf"([^=]+)={_NUMBER}(?:(?:\.\.[.=]?|[:\-\u2013]){_NUMBER})?(?:,(?=.*=)|$)")
+_TO = r"(?:\.\.[.=]?|[:~\-\u2013\u2014]|to)"
+# Outside brackets a comma is no range: 1,024 may as well be one number.
+_ENDS = rf"{_NUMBER}(?:{_TO}{_NUMBER})?|\s*[\[(]{_NUMBER}(?:,|{_TO}){_NUMBER}[\])]\s*"
+_BOUND = re.compile(
+    rf"([^=]+?)<?=(?:{_ENDS})(?:[,;]?\s*$|(?:[,;]|(?<=\s))(?=\s*(?!\d+\b[\s,;])[^\s.:~\-].*=))"
+)
 _ROWS = 12
 
 
@@ -47,6 +53,8 @@ def run(args: argparse.Namespace) -> None:
     for name, ends in args.dim:
         if bounds.setdefault(name, ends) != ends:
             raise ValueError(f"--dim gives two different bounds for {name!r}")
+    if args.svg and os.path.exists(args.svg) and os.path.samefile(args.svg, args.model):
+        raise ValueError(f"--svg {args.svg} is the model itself. Name another file")
     with arena.Context() as ctx:
         plan = arena.plan.plan(arena.onnx.load(ctx, args.model), bounds)
     if args.svg is not None:
@@ -58,9 +66,8 @@ def run(args: argparse.Namespace) -> None:
 def _bounds(text: str) -> list[tuple[str, tuple[int, int]]]:
     bounds, rest = [], text.replace("\u2026", "..")
     while match := _BOUND.match(rest):
-        name, first, second = match.groups()
-        high = int(second or first)
-        bounds.append((name.strip(), (int(first) if second else min(high, 1), high)))
+        *low, high = map(int, filter(None, match.groups()[1:]))
+        bounds.append((match[1].strip(), (low[0] if low else min(high, 1), high)))
         rest = rest[match.end() :]
     if rest or not bounds:
         raise argparse.ArgumentTypeError(f"{text!r} is not like seq=1..512, seq=1:512 or seq=512")

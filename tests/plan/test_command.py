@@ -52,7 +52,12 @@ def test_json_has_every_offset(command):
 
 
 @pytest.mark.parametrize(
-    "text", ["seq=1..512", "seq=512", "seq=1:512", "seq=1-512", " seq = 1 .. 512 ", "seq=1…512"]
+    "text",
+    [
+        *("seq=1..512", "seq=512", "seq=1:512", "seq=1-512", " seq = 1 .. 512 ", "seq=1…512"),
+        *("seq=[1,512]", "seq=(1, 512)", "seq=1 to 512", "seq=1~512", "seq<=512", "seq=512,"),
+        *("batch=2..2 seq=512", "batch = 2 .. 2; seq=512", "seq=[1, 512], batch=(2,2)"),
+    ],
 )
 def test_bounds_are_accepted_as_people_type_them(command, text):
     layout = json.loads(command("--dim", "batch=2..2", "--dim", text, "--json")[1])
@@ -65,6 +70,8 @@ def test_bounds_are_accepted_as_people_type_them(command, text):
         ("seq", "not like seq=1..512"),
         ("seq=1..", "not like"),
         ("seq=1,512", "not like"),
+        ("seq=1,512,batch=8", "not like"),
+        ("seq=1 512 batch=8", "not like"),
         ("seq=1.512", "not like"),
         ("seq=-4", "not like"),
         ("seq=512..1", "low <= high"),
@@ -94,3 +101,9 @@ def test_a_plan_of_no_bytes_has_a_summary_and_a_picture(command, model, tmp_path
     status, out, _ = command("--dim", "batch=8,seq=512", "--svg", tmp_path / "plan.svg")
     assert (status, out.split()[:2]) == (0, ["0", "B"])
     assert ElementTree.parse(tmp_path / "plan.svg").getroot().tag == f"{SVG}svg"
+
+
+def test_the_picture_never_replaces_the_model(command, tmp_path):
+    status, _, err = command("--dim", "batch=8,seq=512", "--svg", tmp_path / "model.onnx")
+    assert (status, "is the model itself" in err) == (1, True)
+    assert len(ir.load(tmp_path / "model.onnx").graph) == 2
