@@ -16,7 +16,7 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from arena.plan import _contents, _spatial  # noqa: F401  (_spatial registers its rules)
+from arena.plan import _contents, _limits, _spatial  # noqa: F401  (_spatial registers its rules)
 from arena.plan import _sizes as sizes
 from arena.plan._bounds import Bounds, advice, declared_name, dynamic_axes
 from arena.plan._errors import PlanError
@@ -35,7 +35,10 @@ def analyse(model: ir.Model, bounds: Mapping[str, tuple[int, int]]) -> Program:
     if model.functions:
         from onnx_ir.passes.common import InlinePass
 
-        model = InlinePass()(model.clone()).model
+        try:
+            model = InlinePass()(model.clone()).model
+        except (ir.passes.PreconditionError, ValueError) as error:
+            raise PlanError(f"cannot inline the model's functions: {error}") from error
     return _Analysis(model, bounds).program
 
 
@@ -107,6 +110,7 @@ class _Analysis:
                 raise
             except (
                 ArithmeticError,
+                AttributeError,
                 LookupError,
                 TypeError,
                 ValueError,
@@ -124,7 +128,10 @@ class _Analysis:
         elif list(_subgraphs(node)):
             raise ValueError("loops are not planned. Unroll it, or plan its body as a model")
         else:
-            self._add_step(node, list(node.inputs), list(node.outputs))
+            outputs = list(node.outputs)
+            if op == "Dropout" and not (outputs[-1].uses() or outputs[-1].is_graph_output()):
+                del outputs[1:]  # exporters name the mask, though nothing reads it
+            self._add_step(node, list(node.inputs), outputs)
 
     def _add_branch(self, node: ir.Node) -> None:
         [condition] = (self._tensor(value) for value in node.inputs if value)
@@ -172,6 +179,7 @@ class _Analysis:
         step.outputs = [self._tensors[value] if value.name else None for value in outputs]
         self._steps.append(step)
         _contents.propagate(step, self._kernels)
+        _limits.propagate(step)
         for tensor in step.results:
             self._name_elements(tensor)
 
@@ -240,7 +248,7 @@ class _Analysis:
         # A bound on computed elements gives up what they were computed from; a run checks it.
         bound = self._bounds.for_data(tensor.name)
         if bound or tensor.contents is None:
-            within = bound[1] if bound else within
+            within = bound[1] if bound else _limits.within(tensor) or within
             tensor.element_unknowns = [
                 sizes.unknown(tensor.name, within) for _ in range(tensor.count)
             ]

@@ -55,6 +55,8 @@ _ARITHMETIC: dict[str, Callable[..., Size]] = {
     "Or": sizes.maximum,
     "Reciprocal": lambda a: _divide(1, a),
     "Relu": lambda a: sizes.maximum(a, 0),
+    "Round": sizes.round_to_even,
+    "Sign": lambda a: sizes.less(0, a) - sizes.less(a, 0),
     "Sqrt": sizes.square_root,
     "Sub": operator.sub,
     "Where": sizes.select,
@@ -66,13 +68,16 @@ _REDUCTIONS: dict[str, Callable[[Size, Size], Size]] = {
     "ReduceProd": operator.mul,
     "ReduceSum": operator.add,
 }
+# Each element of their results is one of their first operand's.
+REARRANGES = (
+    *("Expand", "Flatten", "Gather", "GatherElements", "GatherND", "Identity", "Reshape"),
+    *("Slice", "Split", "Squeeze", "Tile", "Transpose", "Unsqueeze"),
+)
 # Operators that only move elements, and which of their inputs hold those elements.
 _MOVES = {
-    **dict.fromkeys(("Expand", "Gather", "GatherElements", "GatherND", "Slice"), slice(1)),
-    **dict.fromkeys(("Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze"), slice(1)),
-    **dict.fromkeys(("Split", "Tile", "Transpose"), slice(1)),
+    **dict.fromkeys(REARRANGES, slice(1)),
+    **dict.fromkeys(("ScatterElements", "ScatterND"), slice(0, 3, 2)),
     "Concat": slice(None),
-    "ScatterND": slice(0, 3, 2),
 }
 
 
@@ -153,6 +158,10 @@ def _calculate(step: Step, operands: list[Tensor]) -> list[Size]:
         if first.count == 0:
             raise DependsOnData
         return [reduce(_REDUCTIONS[step.op], first.sizes().flat)]
+    if step.op == "CumSum" and len(first.shape) == 1 and first.dtype.is_integer():
+        order = slice(None, None, -1 if step.attribute("reverse", 0) else 1)
+        sums = list(itertools.accumulate(first.sizes()[order], initial=0))
+        return (sums[:-1] if step.attribute("exclusive", 0) else sums[1:])[order]
     if step.op == "Clip" and not step.node.attribute:
         elements = list(first.sizes().flat)
         for index, limit in ((1, sizes.maximum), (2, sizes.minimum)):
@@ -164,6 +173,10 @@ def _calculate(step: Step, operands: list[Tensor]) -> list[Size]:
     if step.op == "Mod":
         whole = sizes.truncate if step.attribute("fmod", 0) else sizes.floor
         function = lambda a, b: a - b * whole(_divide(a, b))  # noqa: E731
+    elif step.op == "Sum" and len(operands) == 2:
+        function = operator.add
+    elif step.op == "Pow" and set(step.argument(1)) == {sizes.exact(0.5)}:
+        function = lambda a, _: sizes.square_root(a)  # noqa: E731
     elif step.op == "Pow" and set(step.fixed_argument(1)) <= {0, 1, 2, 3}:
         function = operator.pow
     if function is None:

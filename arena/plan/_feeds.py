@@ -83,7 +83,8 @@ def checked_feeds(
             fault = "is not fed" if name in inputs else "is not an input"
             raise PlanError(f"{name!r} {fault}. The inputs are {required}")
 
-    arrays, lengths = {inputs[name]: np.asarray(feed) for name, feed in feeds.items()}, Lengths()
+    arrays = {inputs[name]: _as_array(feed, inputs[name]) for name, feed in feeds.items()}
+    lengths = Lengths()
     seen: dict[str, tuple[str, int]] = {}
     for tensor, array in arrays.items():
         name = tensor.name
@@ -98,6 +99,16 @@ def checked_feeds(
                 lengths.learn(dim, length)
         lengths.learn_elements(tensor, array)
     return arrays, lengths
+
+
+def _as_array(feed: ArrayLike, tensor: Tensor) -> NDArray[Any]:
+    """Python's lists and numbers have no width of their own, so they take the input's."""
+    array, dtype = np.asarray(feed), tensor.dtype.numpy()
+    if type(feed) in (list, tuple, int, float) and array.dtype.kind in "if":
+        converted = array.astype(dtype)
+        if dtype.kind == "f" or np.array_equal(converted, array):
+            return converted
+    return array
 
 
 def _check_shape(

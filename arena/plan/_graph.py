@@ -39,6 +39,7 @@ class Tensor:
     is_default: bool = False  # an input that need not be fed, since it has a constant
     # The elements, where they are known: numbers, or Sizes in an array of objects.
     contents: NDArray[Any] | None = None
+    most: int | None = None  # if set, each element is a whole number from 0 to this
     # What a run learns from this tensor: each element, or the lengths of some axes.
     element_unknowns: list[Unknown] = field(default_factory=list)
     axis_unknowns: dict[int, Unknown] = field(default_factory=dict)
@@ -125,6 +126,11 @@ class Step:
                 value = onnx.helper.get_attribute_value(attribute)
                 return value.decode() if isinstance(value, bytes) else value
         return default
+
+    def required(self, name: str) -> Any:
+        if (value := self.attribute(name)) is None:
+            raise ValueError(f"attribute {name!r} is missing")
+        return value
 
     def argument(self, index: int, name: str = "") -> list[Size]:
         """The elements of an input, which older opsets give as attribute `name`; [] if absent."""

@@ -147,7 +147,9 @@ def _is_view(step: Step) -> bool:
     if step.op in ("Cast", "CastLike"):
         return step.operands[0].dtype == step.results[0].dtype
     if step.op == "Dropout":
-        return step.input(2) is None
+        training = step.input(2)
+        flag = None if training is None else training.read()
+        return training is None or (flag is not None and flag.item() == 0)
     if step.op == "Expand":
         return bool(step.operands[0].count == step.results[0].count)
     return step.op in _RESHAPES

@@ -5,6 +5,7 @@ The modules that need the extra `onnx` are imported on first use, so that `pack`
 
 from __future__ import annotations
 
+import traceback
 from collections.abc import Mapping
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -44,6 +45,10 @@ class Plan:
             outside the buffer, and so do views of them.
     """
 
+    size: int
+    lower_bound: int
+    offsets: dict[str, int]
+
     def __init__(self, lifetimes: Lifetimes, seconds: float) -> None:
         slots = lifetimes.slots
         packing = pack([(slot.lower, slot.upper, slot.size) for slot in slots], ALIGNMENT, seconds)
@@ -72,7 +77,13 @@ class Plan:
         The first call makes the kernels' sessions and takes a view of each constant, which the plan
         then keeps. Threads may share a plan, each with a buffer of its own.
         """
-        return self._runner.run(feeds, buffer, copy)
+        try:
+            return self._runner.run(feeds, buffer, copy)
+        except BaseException as error:
+            # The frames hold views of the buffer, and an mmap cannot be closed while one exists.
+            for raised in filter(None, (error, error.__cause__)):
+                traceback.clear_frames(raised.__traceback__)
+            raise
 
     @cached_property
     def _runner(self) -> Runner:

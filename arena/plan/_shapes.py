@@ -50,12 +50,18 @@ def _elementwise(step: Step) -> Shapes:
     return [_broadcast(*(list(tensor.shape) for tensor in step.operands))]
 
 
-@rule("GroupNormalization MeanVarianceNormalization")
+@rule("com.microsoft.QLinearAdd com.microsoft.QLinearMul")
+def _quantized_elementwise(step: Step) -> Shapes:
+    return [_broadcast(step.shape(0), step.shape(3))]
+
+
+@rule("Dropout GroupNormalization MeanVarianceNormalization")
 def _unchanged(step: Step) -> Shapes:
     return [step.shape()]
 
 
-@rule("MatMul MatMulInteger QLinearMatMul com.microsoft.DynamicQuantizeMatMul")
+@rule("MatMul MatMulInteger QLinearMatMul")
+@rule("com.microsoft.DynamicQuantizeMatMul com.microsoft.MatMulIntegerToFloat")
 def _matmul(step: Step) -> Shapes:
     a, b = step.shape(0), step.shape(3 if step.op == "QLinearMatMul" else 1)
     return [_broadcast(a[:-2], b[:-2]) + a[-2:-1] + b[1:][-1:]]
@@ -63,7 +69,7 @@ def _matmul(step: Step) -> Shapes:
 
 @rule("Einsum")
 def _einsum(step: Step) -> Shapes:
-    terms, arrow, result = step.attribute("equation").replace(" ", "").partition("->")
+    terms, arrow, result = step.required("equation").replace(" ", "").partition("->")
     lengths: dict[str, list[Size]] = {}
     batches = []
     for term, tensor in zip(terms.split(","), step.operands, strict=True):
@@ -156,10 +162,8 @@ def _slice(step: Step) -> Shapes:
 def _sliced(length: Size, start: Size, end: Size, stride: Size) -> Size:
     if not isinstance(stride, int):
         return Measured([length])
-    if end in (
-        2**31 - 1,
-        2**63 - 1,
-    ):  # onnxruntime reads these as "all the way", in either direction
+    # onnxruntime reads these as "all the way", in either direction.
+    if end in (2**31 - 1, 2**63 - 1):
         end = length if stride > 0 else -length - 1
     start, end = (index + length * sizes.less(index, 0) for index in (start, end))
     if stride > 0:
@@ -169,12 +173,13 @@ def _sliced(length: Size, start: Size, end: Size, stride: Size) -> Size:
     return sizes.ceil_divide(sizes.maximum(distance, 0), abs(stride))
 
 
-@rule("Concat")
+@rule("Concat com.microsoft.QLinearConcat")
 def _concat(step: Step) -> Shapes:
-    shapes = [tensor.shape for tensor in step.operands]
+    parts = step.inputs if step.op == "Concat" else step.inputs[2::3]  # less scales and zero points
+    shapes = [tensor.shape for tensor in parts if tensor]
     # The other axes are equal, but onnxruntime overlooks that in an operand with no elements.
     filled = [shape for shape in shapes if all(sizes.span(dim)[0] > 0 for dim in shape)]
-    shape, axis = list((filled or shapes)[0]), step.attribute("axis")
+    shape, axis = list((filled or shapes)[0]), step.required("axis")
     shape[axis] = sum(shape[axis] for shape in shapes)
     return [shape]
 

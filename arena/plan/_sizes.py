@@ -96,6 +96,7 @@ def _finite(compute: Callable[[Any], Any]) -> Callable[[Number], Number]:
 
 
 _Floor = _function("floor", _finite(math.floor))
+_Round = _function("round", _finite(round))
 _Min = _function("min", min)
 _Max = _function("max", max)
 _Float32 = _function("float32", _finite(lambda x: Fraction(float(np.float32(float(x))))))
@@ -226,7 +227,7 @@ def is_unwieldy(size: Size, slack: int = 1) -> bool:
 
 
 def _is_whole(size: Size) -> bool:
-    if isinstance(size, int | Unknown | _Floor | _Broadcast) or size.is_Integer:
+    if isinstance(size, int | Unknown | _Floor | _Round | _Broadcast) or size.is_Integer:
         return True
     if size.is_Pow:
         return bool(size.exp > 0) and _is_whole(size.base)
@@ -276,6 +277,10 @@ def floor(size: Size) -> Size:
 
 def ceil(size: Size) -> Size:
     return simplify(-floor(-size))
+
+
+def round_to_even(size: Size) -> Size:
+    return size if _is_whole(size) else _apply(_Round, size)
 
 
 def truncate(size: Size) -> Size:

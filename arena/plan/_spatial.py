@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from functools import reduce
 
 from arena.plan import _sizes as sizes
-from arena.plan._graph import Step
+from arena.plan._graph import DependsOnData, Step
 from arena.plan._shapes import Shapes, rule
 from arena.plan._sizes import Size
 
@@ -50,9 +50,11 @@ def _conv_transpose(step: Step) -> Shapes:
     return [[step.shape()[0], channels * step.attribute("group", 1), *lengths]]
 
 
-@rule("AveragePool LpPool MaxPool")
+@rule("AveragePool LpPool MaxPool com.microsoft.QLinearAveragePool")
 def _pool(step: Step) -> Shapes:
-    kernel, lengths = step.attribute("kernel_shape"), []
+    if step.attribute("channels_last", 0):
+        raise DependsOnData  # which leaves it to onnxruntime's inference
+    kernel, lengths = step.required("kernel_shape"), []
     for window, size in zip(_windows(step, kernel), kernel, strict=True):
         length, reach, stride, before, after = window
         if _pads_to_same(step):  # the padding is chosen as if there were no dilation
@@ -71,7 +73,7 @@ def _pool(step: Step) -> Shapes:
 def _unpool(step: Step) -> Shapes:
     lengths = [
         (length - 1) * stride + reach - before - after
-        for length, reach, stride, before, after in _windows(step, step.attribute("kernel_shape"))
+        for length, reach, stride, before, after in _windows(step, step.required("kernel_shape"))
     ]
     return [step.argument(2) or step.shape()[:2] + lengths]
 
@@ -101,13 +103,13 @@ def _resize(step: Step) -> Shapes:
 
 @rule("DepthToSpace")
 def _depth_to_space(step: Step) -> Shapes:
-    (batch, channels, height, width), block = step.shape(), step.attribute("blocksize")
+    (batch, channels, height, width), block = step.shape(), step.required("blocksize")
     return [[batch, sizes.floor_divide(channels, block**2), height * block, width * block]]
 
 
 @rule("SpaceToDepth")
 def _space_to_depth(step: Step) -> Shapes:
-    (batch, channels, *lengths), block = step.shape(), step.attribute("blocksize")
+    (batch, channels, *lengths), block = step.shape(), step.required("blocksize")
     return [[batch, channels * block**2, *(sizes.floor_divide(x, block) for x in lengths)]]
 
 

@@ -98,7 +98,7 @@ def test_a_fed_size_past_its_bound_is_refused_before_anything_is_written(name):
         ("i = NonZero(x)  t = Transpose(i)  g = GatherND(x, t)  y = Concat<axis=0>(g, g)", 60),
         ("y, first, back, counts = Unique(x)", 30),
         ("m = ReduceMax<keepdims=0>(x, last)  c = Cast<to=9>(m)  y = Compress<axis=0>(x, c)", 30),
-        ("m = ArgMax<axis=1, keepdims=0>(x)  k = ReduceMax(m)  y, i = TopK(x, k)", 30),
+        ("m = ArgMax<axis=1, keepdims=0>(x)  k = ReduceMax(m)  y, i = TopK(x, k)", 24),
         ("m = ArgMax<axis=1, keepdims=0>(x)  k = ReduceMax(m)  y = Slice(x, k, far, last)", 30),
     ],
 )
@@ -216,3 +216,17 @@ def test_an_unknown_operator_is_planned_by_its_declared_shape_but_not_run():
     assert planned.size == 9 * 16 * 4
     with pytest.raises(PlanError, match=r"onnxruntime cannot run local\.Mystery"):
         run(planned, feeds_for(model, n=2))
+
+
+def test_a_node_that_lacks_an_attribute_is_named():
+    with pytest.raises(PlanError, match="Einsum node 'y': attribute 'equation' is missing"):
+        plan(parse("(float[2] x) => (float y) { y = Einsum(x) }"), {})
+
+
+@pytest.mark.parametrize(("opset", "body"), [(20, "local.F"), (18, "Relu")])
+def test_a_function_that_cannot_be_inlined_is_refused(opset, body):
+    model = parse(f"""(float[2] x) => (float y) {{ y = local.F(x) }}
+        <domain: "local", opset_import: ["": {opset}, "local": 1]>
+        F(a) => (b) {{ b = {body}(a) }}""")
+    with pytest.raises(PlanError, match="cannot inline"):
+        plan(model, {})

@@ -167,3 +167,13 @@ def test_values_that_live_at_once_overlap_only_on_purpose(data):
         overwritten = step["op"] in IN_PLACE and a["upper"] == b["lower"] + 1
         assert a["offset"] == b["offset"]
         assert owner.get(b["name"]) == source or overwritten
+
+
+@pytest.mark.parametrize("opset", [9, 20])
+def test_dropout_as_exporters_write_it_is_a_view(opset):
+    operands = "h" if opset == 9 else "h, ratio, training"
+    text = f"(float[64] x) => (float y) {{ h = Relu(x)  y, mask = Dropout({operands}) }}"
+    model = parse(text, opset, ratio=0.5, training=False)
+    planned = plan(model, {})
+    assert planned.offsets == {"h": 0, "y": 0}
+    check(model, planned, feeds_for(model))

@@ -193,3 +193,20 @@ def test_a_product_with_a_transposed_weight_is_right(shape, other_use):
     planned = plan(model, {"n": (0, 4)} if "n" in shape else {})
     for n in (0, 4):
         check(model, planned, feeds_for(model, n=n))
+
+
+@pytest.mark.parametrize("index", [[0, 0, 0], [7]], ids=["refused", "failed in a kernel"])
+def test_an_error_does_not_keep_the_buffer_from_closing(index):
+    model = parse("(int64[n] i) => (float y) { y = Gather(w, i) }", w=[1.0, 2.0])
+    planned = plan(model, {"n": (1, 2)})
+    with pytest.raises(PlanError), mmap.mmap(-1, planned.size) as buffer:
+        planned.run({"i": np.array(index)}, buffer)
+
+
+def test_lists_take_the_type_of_their_input_unless_that_changes_an_integer():
+    model = parse("(float[2] x, int32[1] i) => (float y) { y = Gather(x, i) }")
+    planned = plan(model, {})
+    assert run(planned, {"x": [0.1, 0.2], "i": [1]})[0] == np.float32(0.2)
+    for wrong in ([0.5], [2**32]):
+        with pytest.raises(PlanError, match="'i' must be int32"):
+            run(planned, {"x": [0.1, 0.2], "i": wrong})

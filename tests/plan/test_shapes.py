@@ -185,3 +185,44 @@ def test_padding_to_a_skip_connection_cancels_however_deep_the_net():
     ]
     nodes = " ".join([*down, "u5 = Neg(d5)", *up, "y = Add(u0, d0)"])
     assert assert_exact("float[1, 1, n] d0", nodes, {"n": (32, 70)}, k=[1.0, 1.0, 2.0]) == 39
+
+
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        "m = Mul(f, half) r = Round(m) k = Cast<to=7>(r)",
+        "r = Pow(f, half) k = Cast<to=7>(r)",
+        "r = Sum(f, f) k = Cast<to=7>(r)",
+        "d = Sub(c4, s) r = Sign(d) k = Add(r, c2)",
+        "k = ScatterElements(pair, c1, c5)",
+        "k = CumSum(pair, zero)",
+        "k = CumSum<reverse=1>(pair, zero)",
+        "r = CumSum<exclusive=1>(pair, zero) k = Add(r, c1)",
+        "r = CumSum<exclusive=1, reverse=1>(pair, zero) k = Add(r, s)",
+    ],
+)
+def test_other_ways_to_compute_a_length(nodes):
+    start = "s = Shape(x)  f = Cast<to=1>(s)  pair = Concat<axis=0>(s, c3)"
+    nodes = f"{start} {nodes} y = ConstantOfShape(k)"
+    assert assert_exact("float[n] x", nodes, {"n": (0, 17)}, half=0.5) == 18
+
+
+@pytest.mark.parametrize(
+    "node",
+    [
+        "QLinearAdd(a, k, z, b, k, z, k, z)",
+        "QLinearMul(a, k, z, b, k, z, k, z)",
+        "QLinearConcat<axis=2>(k, z, a, k, z, b, k, z)",
+        "QLinearAveragePool<kernel_shape=[2], strides=[2]>(a, k, z, k, z)",
+        "QLinearAveragePool<kernel_shape=[2], strides=[3], pads=[1,1], ceil_mode=1>(a, k, z, k, z)",
+    ],
+)
+def test_the_operators_that_onnxruntime_quantizes_to(node):
+    inputs, bounds = "uint8[1, 2, n] a, uint8[1, 2, m] b", {"n": (2, 7), "m": (1, 3)}
+    nodes = f"y = com.microsoft.{node}"
+    assert assert_exact(inputs, nodes, bounds, outputs="uint8 y", k=0.5, z=np.uint8(1)) >= 8
+
+
+def test_the_mask_of_an_old_dropout_has_its_operands_shape():
+    nodes = "h, mask = Dropout(x)  y = Shape(mask)"
+    assert assert_exact("float[n] x", nodes, {"n": (1, 4)}, 9, "int64 y") == 4
