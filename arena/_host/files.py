@@ -169,6 +169,8 @@ def write_pieces(file: BinaryIO, pieces: Iterable[Piece], progress: Progress | N
             small.clear()
             large.clear()
 
+    if progress:
+        progress(0, total)
     helper = start_helper(help_out) if len(large) > 1 else None
     try:
         for queue in (small, large):

@@ -43,7 +43,7 @@ def test_progress_rises_to_the_size_of_the_file(ctx, tmp_path, write):
     write(put_all(ctx, ARRAYS), tmp_path, progress=lambda *call: calls.append(call))
     size = max(map(len, contents(tmp_path).values()))
     assert calls == sorted(calls)
-    assert calls[0][0] < size
+    assert calls[0] == (0, size)
     assert calls[-1] == (size, size)
 
 
