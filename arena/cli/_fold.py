@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import gc
 import importlib
+import re
 import sys
 import time
 from pathlib import Path
@@ -34,7 +35,7 @@ def add_parser(commands: Commands) -> None:
     )
     add = parser.add_argument
     add("input", metavar="IN", type=Path, help="the model to read")
-    add("-o", "--output", metavar="OUT", type=Path, required=True, help="the model to write")
+    add("-o", "--output", metavar="OUT", required=True, help="the model to write")
     add(
         "--external-data",
         action=argparse.BooleanOptionalAction,
@@ -49,7 +50,9 @@ def add_parser(commands: Commands) -> None:
     add("--spill-dir", metavar="DIR", help="where the rest goes (default: OUT's folder)")
 
     add = parser.add_argument_group("policy").add_argument
-    add("--allowance", metavar="SIZE", help="how much the model may grow (default: 0.5%%)")
+    add(
+        "--allowance", metavar="SIZE", help="bytes, or a share, that folds may add (default: 0.5%%)"
+    )
     names: dict[str, Any] = {"metavar": "OP,...", "action": "append", "default": []}
     add("--skip", **names, help="operators to leave alone")
     add("--force", **names, help="operators to fold whatever the cost")
@@ -58,17 +61,16 @@ def add_parser(commands: Commands) -> None:
 def run(args: argparse.Namespace) -> None:
     start = time.perf_counter()
     import_host()
-    from arena._arguments import as_size
     from arena.onnx import fold, load, save, verify
     from arena.onnx._model import files_of, operators_named
     from arena.onnx._verify import read_feeds
 
-    spill_dir = args.spill_dir or (args.output.parent if args.budget else None)
+    spill_dir = args.spill_dir or (Path(args.output).parent if args.budget else None)
     with arena.Context(budget=args.budget, spill_dir=spill_dir) as ctx:
         model = load(ctx, args.input)
         input_bytes = sum(file.stat().st_size for file in files_of(model))
         policy = arena.FoldPolicy(
-            allowance=None if args.allowance is None else as_size(args.allowance),
+            allowance=None if args.allowance is None else _allowance(args.allowance, input_bytes),
             skip=operators_named(model, _words(args.skip)),
             force=operators_named(model, _words(args.force)),
         )
@@ -108,6 +110,13 @@ def import_host() -> None:
             gc.freeze()
         finally:
             gc.enable()
+
+
+def _allowance(text: str, model_bytes: int) -> int:
+    from arena._arguments import as_size
+
+    percent = re.fullmatch(r"\s*(\d+\.?\d*|\.\d+)\s*%\s*", text)
+    return as_size(float(percent[1]) * model_bytes / 100 if percent else text)
 
 
 def _words(options: list[str]) -> list[str]:

@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from arena._host.duplicates import originals
 from arena.onnx._fold import fold
-from arena.onnx._model import constant_values, context_of
+from arena.onnx._model import constant_values
 from arena.onnx._tensor import BlobTensor
 
 _LARGEST = 10
@@ -29,7 +29,7 @@ class _Constant(NamedTuple):
 
 
 def inspect(model: ir.Model) -> dict[str, Any]:
-    """The facts in plain types, largest first. Leaves the model and its context as they were.
+    """The facts in plain types, largest first. The model is folded to learn the last of them.
 
     Weights are read in full, a chunk at a time, only where a sample of another is the same.
     """
@@ -38,9 +38,7 @@ def inspect(model: ir.Model) -> dict[str, Any]:
     by_dtype: Counter[str] = Counter()
     for _, tensor in constants:
         by_dtype[tensor.dtype.name.lower()] += tensor.nbytes
-    with context_of(model).speculate():
-        duplicates = _duplicates(constants)
-        report = fold(model.clone())
+    duplicates = _duplicates(constants)
     return {
         "constants": len(constants),
         "bytes": by_dtype.total(),
@@ -58,7 +56,7 @@ def inspect(model: ir.Model) -> dict[str, Any]:
             for constant in constants
             if not (constant.value.uses() or constant.value.is_graph_output())
         ],
-        "fold": report.to_dict(),
+        "fold": fold(model).to_dict(),
     }
 
 

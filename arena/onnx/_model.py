@@ -37,9 +37,13 @@ def set_origin(model: ir.Model, origin: Origin) -> None:
     model.meta[_ORIGIN] = model.graph.meta[_ORIGIN] = origin
 
 
-def origin_of(model: ir.Model) -> Origin | None:
+def require_model(model: object) -> None:
     if not isinstance(model, ir.Model):
         raise TypeError(f"expected a model from arena.onnx.load, not {type(model).__name__}")
+
+
+def origin_of(model: ir.Model) -> Origin | None:
+    require_model(model)
     origin: Origin | None = model.graph.meta.get(_ORIGIN) or model.meta.get(_ORIGIN)
     return origin
 

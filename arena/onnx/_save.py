@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import os
 import re
 import shutil
@@ -38,6 +39,8 @@ def save(
     there, whole. `progress(done, total)` counts bytes.
     """
     origin = origin_of(model)
+    if os.fspath(path).endswith(os.sep):  # Path would drop the slash, and a file would be made.
+        raise IsADirectoryError(errno.EISDIR, "Is a folder: name a file to write", os.fspath(path))
     path = Path(path)
     proto, weights = serialize(model)
     inline_size = proto.ByteSize() + sum(weight.nbytes + _INLINE_OVERHEAD for weight in weights)

@@ -10,6 +10,7 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
+from arena.onnx._model import require_model
 from arena.onnx._serde import Weight, embed, serialize, walk
 
 if TYPE_CHECKING:
@@ -28,6 +29,7 @@ def session(
     go when it does. Lazy weights are computed here. Prepacking is off, since it would copy them.
     `configure(options)` may change that or any other option before the session is made.
     """
+    require_model(model)
     return session_of(*serialize(model), providers=providers, configure=configure)
 
 

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from arena import ArenaError, FormatError
 from arena._host.files import StrPath
+from arena.onnx._model import require_model
 from arena.onnx._serde import serialize, walk
 from arena.onnx._session import session_of
 
@@ -33,6 +34,8 @@ def verify(original: ir.Model, folded: ir.Model, *, feeds: Feeds | None = None) 
     Floats may differ by 1e-4 (float16: 1e-2) of the output's largest magnitude, or of 1 if that
     is less. All else must be equal. Without `feeds`, the inputs are seeded random numbers.
     """
+    require_model(original)
+    require_model(folded)
     feeds, expected = _run(original, [feeds] if feeds else list(_guesses(original)), "the input")
     _, found = _run(folded, [feeds], "the folded model")
     if list(expected) != list(found):

@@ -184,3 +184,27 @@ def test_a_real_model_folds_to_the_same_outputs(arena_says, name):
     assert report["nodes_after"] < report["nodes_before"]
     assert report["output_bytes"] <= 1.01 * report["input_bytes"]
     onnx.checker.check_model("out.onnx")
+
+
+@pytest.mark.parametrize("command", ["inspect in.onnx", "fold in.onnx -o out.onnx"])
+def test_nodes_out_of_order_are_accepted_and_a_cycle_is_named(arena_says, command):
+    nodes = [helper.make_node("Neg", ["a"], ["y"]), helper.make_node("Identity", ["x"], ["a"])]
+    write(model_of(nodes), "in.onnx")
+    assert "2 -> 1" in arena_says(command)
+    nodes[1].input[0] = "y"
+    write(model_of(nodes), "in.onnx")
+    assert "in.onnx: the model's nodes read from each other" in arena_says(command, fails=True)
+
+
+def test_an_output_that_ends_in_a_slash_is_a_folder(arena_says):
+    assert "Is a folder" in arena_says("fold in.onnx -o new/", fails=True)
+
+
+@pytest.mark.parametrize(("allowance", "nodes"), [("10%", 3), ("60.5%", 2)])
+def test_the_allowance_may_be_a_share_of_the_model(arena_says, allowance, nodes):
+    tied = dense()
+    tied.graph.node[3].input[1] = "w0"
+    tied.graph.node.pop(2)
+    write(tied, "in.onnx")
+    arena_says(f"fold in.onnx -o out.onnx --allowance {allowance}")
+    assert len(operators("out.onnx")) == nodes

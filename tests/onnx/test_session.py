@@ -1,6 +1,7 @@
 import gc
 
 import numpy as np
+import onnx
 import onnx_ir as ir
 import onnxruntime
 import pytest
@@ -102,3 +103,11 @@ def test_configure_sets_any_option(ctx, tmp_path, capfd):
     assert options.get_session_config_entry("session.disable_prepacking") == "0"
     assert_allclose(running.run(None, X)[0], run(dense()), atol=1e-5)
     assert capfd.readouterr().err == ""
+
+
+@pytest.mark.parametrize("given", ["model.onnx", onnx.ModelProto()], ids=["path", "message"])
+def test_what_is_no_loaded_model_is_refused_with_the_way_to_get_one(given):
+    with pytest.raises(TypeError, match=r"arena\.onnx\.load"):
+        arena.onnx.session(given)
+    with pytest.raises(TypeError, match=r"arena\.onnx\.load"):
+        arena.onnx.verify(given, given)
