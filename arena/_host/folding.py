@@ -18,6 +18,7 @@ Reason = Literal[
     "undefined",  # the result is an error, or differs between runtimes
     "random",  # the result differs between runs
     "shared",  # a fusion would change a value that something else reads
+    "overridable",  # an operand is only the default of an input
     "unsupported",  # the folder cannot compute or store the result
 ]
 

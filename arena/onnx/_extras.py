@@ -157,6 +157,12 @@ def kept(owner: Any, message: Any) -> list[Extra] | None:
     return extras
 
 
+def has_training_info(graph: Any) -> bool:
+    """Whether the model that `graph` is the main graph of had any."""
+    extras = kept(graph, onnx.ModelProto()) or ()
+    return any(onnx.ModelProto.FromString(data).training_info for path, data in extras if not path)
+
+
 def restore(pairs: list[tuple[Any, Any]]) -> None:
     """Give each newly serialised message back what was taken off the one its object came from."""
     for owner, message in pairs:

@@ -17,6 +17,7 @@ from arena._host.folding import Refusal
 from arena.onnx._fold.data import SMALL, Array, Data, read
 from arena.onnx._fold.graph import Body, Op, Reference, Value, schema_of
 from arena.onnx._fold.layout import ints, split
+from arena.onnx._fold.shapes import declared_shape
 
 Step: TypeAlias = Callable[[Op, Sequence[Data], "Frame"], list[Data]]
 Run: TypeAlias = Callable[[Body, Sequence[Data]], list[Data]]
@@ -80,17 +81,23 @@ def _if(run: Run, op: Op, condition: Data) -> list[Data]:
     return run(op.attrs["then_branch" if _whole(condition).item() else "else_branch"], [])
 
 
+def _declared_scalar(value: Value) -> tuple[int, ...]:
+    return (1,) * len(declared_shape(value.source) or ())
+
+
 def _loop(run: Run, op: Op, trips: Data, condition: Data = None, *state: Data) -> list[Data]:
     body = op.attrs["body"]
     carried = list(state)
     scans: list[list[Data]] = [[] for _ in body.outputs[1 + len(state) :]]
-    going = np.array(True) if condition is None else condition
+    # Some exporters declare these two as vectors of one element, and runtimes follow the body.
+    counter, flag = (_declared_scalar(value) for value in body.inputs[:2])
+    going = np.full(flag, True if condition is None else _whole(condition).item())
     for trip in itertools.count() if trips is None else range(_whole(trips).item()):
         if not _whole(going).item():
             if condition is None:
                 raise Refusal("undefined", "runtimes differ on whether its body can end it")
             break
-        going, *results = run(body, [np.array(trip, np.int64), going, *carried])
+        going, *results = run(body, [np.full(counter, trip, np.int64), going, *carried])
         carried = results[: len(state)]
         for scan, result in zip(scans, results[len(state) :], strict=True):
             scan.append(result)

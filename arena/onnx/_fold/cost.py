@@ -21,7 +21,10 @@ SIZED_BY_ARGUMENT = frozenset(
     | {"MelWeightMatrix", "Range", "Resize", "STFT", "Tile", "Upsample"}
 )
 # The reference computes these in whole arrays; it may take any other element by element.
-VECTORISED = frozenset({"Cast", "DequantizeLinear", "Gemm", "MatMul", "QuantizeLinear"})
+VECTORISED = frozenset(
+    {"Cast", "DequantizeLinear", "Gemm", "MatMul", "QuantizeLinear"}
+    | {f"Reduce{kind}" for kind in ("L1", "L2", "Max", "Mean", "Min", "Prod", "Sum", "SumSquare")}
+)
 
 _SECOND_FACTOR = {"Conv": 1, "ConvInteger": 1, "DeformConv": 1, "QLinearConv": 3}
 _PRODUCTS = frozenset({"MatMul", "MatMulInteger", "QLinearMatMul"})

@@ -14,7 +14,7 @@ import numpy as np
 
 import arena
 from arena._host.folding import Judge, Refusal
-from arena.onnx._fold import arithmetic, control, cost, layout, libraries
+from arena.onnx._fold import arithmetic, control, cost, layout, libraries, reduction
 from arena.onnx._fold.data import (
     BLOCK,
     SMALL,
@@ -35,6 +35,7 @@ from arena.onnx._fold.data import (
 from arena.onnx._fold.graph import Body, Op, Value
 from arena.onnx._fold.reader import literal
 from arena.onnx._fold.shapes import Facts, Inference
+from arena.onnx._tensor import BlobTensor
 
 # What the folder's own overheads are worth in steps, so that the limit bounds the time of a loop.
 _STEPS_PER_NODE = 1 << 17
@@ -45,6 +46,8 @@ _REFERENCE_SLOWNESS = 64
 # Memory for each byte of operands and results. The reference makes temporaries in wider types.
 _COPIES, _REFERENCE_COPIES = 2, 8
 _FREE_BYTES = 16 << 20
+
+_RESHAPES = ("Flatten", "Reshape", "Squeeze", "Unsqueeze")  # Packed bytes stay as they are.
 
 NON_FINITE = "finite operands give an infinity or a NaN"
 
@@ -112,6 +115,9 @@ class Evaluator:
         if kind in ("Shape", "Size"):
             shape = describe(operands[0])[1][op.attrs.get("start") : op.attrs.get("end")]
             return [np.array(shape if kind == "Shape" else math.prod(shape), np.int64)]
+        if any(value and x is None for value, x in zip(op.inputs, operands, strict=True)):
+            op = copy.copy(op)  # The call left out an argument that its function passes on.
+            op.inputs = [None if x is None else v for v, x in zip(op.inputs, operands, strict=True)]
         if kind == "CastLike":
             op = copy.copy(op)
             op.rewrite("Cast", op.inputs[:1], **op.attrs, to=int(describe(operands[1])[0]))
@@ -125,6 +131,9 @@ class Evaluator:
         tensors = [describe(x) for x in operands if x is not None]
         if len(shapes) < len(facts):
             self._check_unsized(op, facts)
+        is_packed = op.kind in _RESHAPES and type(operands[0]) is BlobTensor
+        if is_packed and shapes and math.prod(shapes[0]) == operands[0].size:
+            return [BlobTensor(operands[0].blob, dtype=operands[0].dtype, shape=shapes[0])]
         nbytes = sum(bytes_for(*pair) for pair in tensors)
         nbytes += sum(
             bytes_for(t or Type.INT64, s) for (t, _), s in zip(facts, shapes, strict=False)
@@ -183,6 +192,8 @@ class Evaluator:
         """Compute what cannot be lazy, in blocks of rows if the operator allows it."""
         steps = cost.steps(op, operands, shapes)
         self._spend(steps + (_STEPS_PER_LIBRARY_CALL if op.type != self._top else 0))
+        if shapes and (reduced := reduction.streamed(op, operands, shapes[0])) is not None:
+            return [reduced]
         if op.kind == "Range" and operands[0].dtype.kind == "i":
             kernel = _range
         dtype = facts[0][0]

@@ -85,7 +85,9 @@ class Expression:
         for op in self._ops:
             op.pending, op.refusal = False, left.get(op)
             self._advance()
-        return any(value in unsized or self._sizes[value] <= TINY for value in stored)
+        return any(
+            value in unsized or self._sizes[value] <= TINY or value.is_captured for value in stored
+        )
 
     def _weight(self, value: Value) -> int:
         return size if (size := self._sizes[value]) > TINY else 0
@@ -247,11 +249,13 @@ def _marks_quantisation(op: Op) -> bool:
 
 
 def _widens(op: Op) -> bool:
-    """Whether it turns a weight of a small type into floats."""
+    """Whether it gives a weight a wider type. Integers of 32 bits are indices, not weights."""
     if op.kind not in ("Cast", "CastLike", "DequantizeLinear"):
         return False
     x, y = op.reads[0], op.result
-    if not (x.dtype and y.dtype and is_float(y.dtype)) or x.dtype == x.dtype.BOOL:
+    if not (x.dtype and y.dtype) or x.dtype == x.dtype.BOOL:
+        return False
+    if not (is_float(y.dtype) or (y.dtype.is_integer() and bits_of(x.dtype) < 32)):
         return False
     is_wider = op.kind == "DequantizeLinear" or bits_of(y.dtype) > bits_of(x.dtype)
     return is_wider and math.prod(x.static_shape or ()) >= _WEIGHT

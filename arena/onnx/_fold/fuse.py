@@ -14,6 +14,7 @@ from arena.onnx._fold.rules import absorb_transposes
 from arena.onnx._fold.shapes import broadcast
 
 _LAYERS = ("Conv", "ConvTranspose", "Gemm")
+_AFFINE = ("BatchNormalization", "Add", "Div", "Mul", "Sub")
 _MAX_BIAS = 1 << 20  # Elements. Gemm's may be a whole matrix, which is not worth reading.
 
 
@@ -23,7 +24,7 @@ def fuse(body: Body, ctx: arena.Context, judge: Judge) -> None:
     for op in body.ops:
         op.update_inputs()
         try:
-            if op.kind in ("BatchNormalization", "Mul", "Add") and _fused(op, ctx, judge):
+            if op.kind in _AFFINE and _fused(op, ctx, judge):
                 op.refusal = None
                 continue
         except arena.BudgetExceededError as error:
@@ -32,6 +33,12 @@ def fuse(body: Body, ctx: arena.Context, judge: Judge) -> None:
             op.refusal = refusal
         kept.append(op)
     body.ops = kept
+
+
+def would_fuse(op: Op) -> list[Value]:
+    """For a BatchNormalization after a layer, the values that a fusion needs to be constant."""
+    layer = op.reads[0].producer if op.kind == "BatchNormalization" else None
+    return [*layer.reads[1:], *op.reads[1:]] if layer and layer.kind in _LAYERS else []
 
 
 def _fused(op: Op, ctx: arena.Context, judge: Judge) -> bool:
@@ -43,10 +50,14 @@ def _fused(op: Op, ctx: arena.Context, judge: Judge) -> bool:
     if layer is None or layer.refusal or x.body is not op.result.body:
         return False
     if layer.kind == "MatMul":
-        return _became_gemm(layer, op, parameters, judge)
-    weight, bias = layer.input(1), layer.input(2)
-    if layer.kind not in _LAYERS or (layer.kind == "Gemm" and layer.opset < 7):
+        if op.kind != "BatchNormalization":
+            return _became_gemm(layer, op, parameters, judge)
+        is_gemm = layer.opset >= 7 and all(len(value.shape or ()) == 2 for value in layer.reads)
+        if not is_gemm or x.dtype != Type.FLOAT or "Gemm" in judge.policy.skip:
+            return False
+    elif layer.kind not in _LAYERS or (layer.kind == "Gemm" and layer.opset < 7):
         return False
+    weight, bias = layer.input(1), layer.input(2)
     if weight is None or weight.data is None or weight.dtype not in FLOATS:
         return False
     if bias and (bias.data is None or bias.data.size > _MAX_BIAS):
@@ -90,7 +101,9 @@ def _fused(op: Op, ctx: arena.Context, judge: Judge) -> bool:
     if new_bias is not None:
         inputs.append(_new(x.body, new_bias, bias or parameters[min(1, len(parameters) - 1)]))
     layer.inputs = inputs
-    if layer.attrs.get("beta", 1.0) != 1.0:
+    if layer.type == "MatMul":
+        layer.rewrite("Gemm", inputs)
+    elif layer.attrs.get("beta", 1.0) != 1.0:
         layer.rewrite("Gemm", inputs, **layer.attrs | {"beta": 1.0})
     _take_over(x, op.result)
     return True
@@ -110,7 +123,7 @@ def _new(body: Body, data: Data, named_after: Value) -> Value:
 
 def _channels(layer: Op, shape: tuple[int, ...]) -> int:
     """The number of output channels, or 0 if the weight cannot be this layer's."""
-    if layer.type == "Gemm":
+    if layer.type in ("Gemm", "MatMul"):
         return shape[0 if layer.attrs.get("transB") else 1] if len(shape) == 2 else 0
     groups: int = layer.attrs.get("group", 1)
     if len(shape) < 3 or groups < 1 or shape[0] % groups or 0 in shape:
@@ -141,7 +154,11 @@ def _affine(
     if shape[1] not in (1, channels) or data.size != shape[1]:
         return None
     vector = np.broadcast_to(read(data).astype(np.float64).reshape(-1), channels)
-    return (vector, None) if op.kind == "Mul" else (None, vector)
+    if op.kind in ("Div", "Sub"):
+        if op.inputs[0] is not x:
+            return None
+        vector = 1 / vector if op.kind == "Div" else -vector
+    return (vector, None) if op.kind in ("Div", "Mul") else (None, vector)
 
 
 def _scaled(layer: Op, weight: Data, scale: Array) -> Data:

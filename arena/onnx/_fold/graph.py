@@ -43,8 +43,8 @@ class Value:
     """A tensor, sequence or optional, and what is known about it."""
 
     __slots__ = (
-        *("body", "content", "copies", "data", "declared", "dtype", "is_output", "producer"),
-        *("readers", "shape", "source", "successor", "tensor", "uses"),
+        *("body", "content", "copies", "data", "declared", "dtype", "is_captured", "is_output"),
+        *("producer", "readers", "shape", "source", "successor", "tensor", "uses"),
     )
 
     def __init__(self, body: Body, source: ir.Value | None = None) -> None:
@@ -54,6 +54,7 @@ class Value:
         self.producer: Op | None = None
         self.successor: Value | None = None
         self.is_output = False
+        self.is_captured = False  # A subgraph reads it.
         self.uses = 0  # In its own body, where a node with subgraphs counts once for them all.
         self.readers = 0  # Of a constant: the same, with each use inside a subgraph counted.
         self.dtype: Type | None = None
@@ -108,9 +109,11 @@ class Value:
 
     def can_yield_to(self, other: Value) -> bool:
         """An output keeps its name, so only a result that can take that name may replace it."""
-        return not self.is_output or (
-            other.body is self.body and other.producer is not None and not other.is_output
-        )
+        if not self.is_output:
+            return True
+        # A `Constant` that is still a node may stand for a sparse initializer, and be saved as one.
+        is_computed = other.producer is not None and other.producer.type != "Constant"
+        return is_computed and other.body is self.body and not other.is_output
 
     def yield_to(self, other: Value) -> None:
         self.successor = other
@@ -263,6 +266,8 @@ class Body:
             if op.bodies:
                 op.captures = [*{value: None for body in op.bodies for value in body.prune()}]
                 uses.update(op.captures)
+                for value in op.captures:
+                    value.is_captured = True
             self.has_foreign |= is_foreign
             self.has_random |= op.is_random
         self.ops = live[::-1]

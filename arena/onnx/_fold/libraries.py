@@ -42,7 +42,7 @@ def compute(
     except (KeyError, TypeError, ValueError) as error:
         raise Refusal("unsupported", f"its attributes or strings are unusual: {error}") from None
     runtime = _run_onnxruntime(op, node, feeds)
-    if runtime is not None and steps > _CHECKED_STEPS and not _is_disputed(op):
+    if runtime is not None and steps > _CHECKED_STEPS and not _is_disputed(op, feeds):
         return runtime
     if runtime is None or steps > _CHECKED_STEPS:
         afford_reference()
@@ -57,8 +57,13 @@ def compute(
     return reference
 
 
-def _is_disputed(op: Op) -> bool:
+def _is_disputed(op: Op, feeds: dict[str, Array]) -> bool:
     """Where onnxruntime is known to depart from the specification, it is always checked."""
+    integers = [x for x in feeds.values() if x.dtype.kind in "iu" and x.size]
+    if op.type.startswith("Reduce") and feeds["i0"].dtype.kind in "iu":
+        return True  # It accumulates integers in doubles, and saturates where others wrap.
+    if any(x.itemsize == 8 and max(int(x.max()), -int(x.min())) > 2**53 for x in integers):
+        return True  # Other operators, too, go through doubles.
     if op.type == "Attention":
         return bool(op.attrs.get("is_causal"))
     return op.type == "AveragePool" and bool(op.attrs.get("ceil_mode") or "dilations" in op.attrs)

@@ -221,9 +221,7 @@ def _callees(root: Body) -> set[Body]:
 
 
 def _annotation_operands(graph: ir.Graph) -> set[str]:
-    """The initializers that quantisation annotations name, if some are used by nothing else."""
-    if all(value.uses() for value in graph.initializers.values()):
-        return set()
+    """The initializers that quantisation annotations name."""
     values = [*graph.inputs, *graph.initializers.values(), *(v for n in graph for v in n.outputs)]
     annotations = (value.meta.get("quant_parameter_tensor_names", {}) for value in values)
     return {name for annotation in annotations for name in annotation.values()}

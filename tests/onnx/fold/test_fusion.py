@@ -143,3 +143,28 @@ def test_a_dense_layer_with_a_norm_becomes_one_gemm(fold):
 def test_a_transpose_that_moves_only_axes_of_length_one_is_a_reshape(fold, shape, perm, op):
     text = f"(float[{shape}] x) => (float[A,B,C] y) {{ y = Transpose<perm={perm}>(x) }}"
     assert fold(model(text)).ops == [op]
+
+
+@pytest.mark.parametrize(
+    ("call", "left"),
+    [("Sub(a, k)", []), ("Div(a, k)", []), ("Sub(k, a)", ["Sub"]), ("Div(k, a)", ["Div"])],
+)
+def test_a_subtracted_mean_and_a_divisor_are_fused(fold, call, left):
+    text = f"(float[N,4,5,5] x) => (float[N,4,3,3] y) {{ a = Conv(x, w)  y = {call} }}"
+    assert fold(model(text, w=normal(4, 4, 3, 3), k=normal(4, 1, 1))).ops == ["Conv", *left]
+
+
+@pytest.mark.parametrize(
+    ("shape", "ops"), [("N,4", ["Gemm"]), ("N,4,4", ["MatMul", "BatchNormalization"])]
+)
+def test_a_norm_is_fused_into_a_product_of_matrices_only(fold, shape, ops):
+    text = f"""(float[{shape}] x) => (float[{shape}] y) {{
+        a = MatMul(x, w)  y = BatchNormalization(a, g, b, m, v) }}"""
+    assert fold(model(text, w=normal(4, 4), **norm(4))).ops == ops
+
+
+def test_the_report_says_when_weights_that_are_inputs_stand_in_the_way(fold):
+    text = """(float[N,4] x, float[4,4] w, float[4] k) => (float[N,4] y) {
+        a = Gemm(x, w)  n = BatchNormalization(a, g, b, m, v)  o = Neg(k)  y = Add(n, o) }"""
+    folded = fold(model(text, w=normal(4, 4), k=normal(4), **norm(4)))
+    assert folded.left == [("BatchNormalization", "overridable"), ("Neg", "overridable")]

@@ -182,3 +182,9 @@ def test_the_report_reads_as_text_and_as_json(fold):
 def test_a_senseless_policy_is_refused(options, error):
     with pytest.raises(error):
         arena.FoldPolicy(**options)
+
+
+@pytest.mark.parametrize(("dtype", "left"), [(np.int8, [("Cast", "quantised")]), (np.int32, [])])
+def test_integer_weights_stay_narrow_and_indices_need_not(fold, dtype, left):
+    text = "() => (int64[1024] y) { y = Cast<to=7>(w) }"
+    assert fold(model(text, w=np.arange(1024).astype(dtype))).left == left

@@ -116,3 +116,26 @@ def test_sequences_fold_on_the_way_to_a_tensor_and_are_left_otherwise(fold):
     folded = fold(model(text, w=normal(4, 3), one=1))
     assert folded.ops == ["SplitToSequence", "SequenceAt"]
     assert folded.left == [("SplitToSequence", "unsupported")]
+
+
+def test_a_loop_counts_in_the_rank_that_its_body_declares(fold):
+    text = """() => (int64[3,1] counts, bool[3,1] flags) {
+        counts, flags = Loop(n, go) <
+            body = b (int64[1] i, bool[1] c) => (bool[1] d, int64[1] count, bool[1] flag) {
+                d = Identity(c)  count = Identity(i)  flag = Identity(c) }> }"""
+    assert fold(model(text, n=np.int64(3), go=[True])).ops == []
+
+
+def test_a_body_folds_what_is_computed_outside_it(fold):
+    text = """(float[2,100] x, bool c) => (float[2,100] y) {
+        outer = Neg(w)
+        y = If(c) <
+            then_branch = t () => (float[2,100] a) { u = Transpose(outer)  a = MatMul(x, u) },
+            else_branch = e () => (float[2,100] a) { a = Relu(x) }> }"""
+    assert sorted(fold(model(text, w=normal(100, 100))).ops) == ["If", "MatMul", "Relu"]
+
+
+def test_a_call_that_leaves_out_an_optional_argument_is_folded(fold):
+    text = """() => (float[4] y) { y = local.F(w) }
+        <domain: "local", opset_import: ["": 18]> F (x, low) => (y) { y = Clip(x, low) }"""
+    assert fold(model(text, w=normal(4))).ops == []

@@ -8,7 +8,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import arena
-from tests.onnx.fold.support import assert_same_outputs, model, normal, run
+from tests.onnx.fold.support import Folder, assert_same_outputs, model, normal, run
 
 SIZES = pytest.mark.parametrize("copies", [1, 3000], ids=["small", "lazy"])
 
@@ -270,3 +270,87 @@ def test_nodes_may_come_in_any_order_but_not_in_a_cycle(fold):
     assert_array_equal(loaded.graph.outputs[0].const_value.numpy(), [1, 2])
     with pytest.raises(arena.FormatError, match="cycle"):
         arena.onnx.fold(fold.load(model("() => (float[2] y) { y = Abs(a)  a = Neg(y) }")))
+
+
+@pytest.mark.parametrize("op", ["ReduceSum", "ReduceL1"])
+@pytest.mark.parametrize("length", [2, 100_000])
+def test_integers_are_never_stored_as_doubles_round_them(fold, op, length):
+    w = np.zeros(length, np.int64)
+    w[:2] = 2**53 + 1, 2
+    folded = fold(model(f"() => (int64[1] y) {{ y = {op}(w) }}", w=w), runs=False)
+    assert folded.ops == [op] or folded["y"].tolist() == [2**53 + 3]
+
+
+@pytest.mark.parametrize("op", ["L1", "L2", "Max", "Mean", "Min", "Sum", "SumSquare"])
+@pytest.mark.parametrize("axes", [[], [1], [-1, 0], [2, 1]])
+def test_a_reduction_over_any_axes_needs_no_room_for_its_operand(tmp_path, op, axes):
+    y = f"float{['A'] * (3 - len(axes))} y" if axes else "float y"
+    text = f"() => ({y}) {{ y = Reduce{op}<keepdims=0>(w, axes) }}".replace("'A'", "?")
+    before = model(text, w=normal(1, 700, 600), axes=np.array(axes, np.int64))
+    with arena.Context(budget="1MiB") as ctx:
+        assert Folder(ctx, tmp_path)(before, tolerance=1e-3).ops == []
+
+
+def test_a_reduction_that_is_asked_to_do_nothing_sums_nothing(fold):
+    text = "() => (float[A,B] y) { y = ReduceSum<noop_with_empty_axes=1>(w) }"
+    assert fold(model(text, w=normal(700, 600))).ops == []
+
+
+def test_reshaping_a_packed_tensor_keeps_its_bytes_in_the_file(tmp_path):
+    w = (np.arange(1 << 22) % 15).astype(ml_dtypes.uint4)
+    text = "() => (uint4[A,B] y) { y = Reshape(w, shape) }"
+    with arena.Context(budget="1MiB") as ctx:
+        folded = Folder(ctx, tmp_path)(model(text, opset=21, w=w, shape=[-1, 64]), runs=False)
+    assert_array_equal(folded["y"], w.reshape(-1, 64))
+
+
+def trained(tie):
+    text = "(float[2] x) => (float[2] y) { n = Neg(w)  loss = Mul(x, n)  y = Add(x, n) }"
+    proto = model(text, w=normal(2), rate=np.float32(0.1))
+    proto.opset_import.add(domain="ai.onnx.preview.training", version=1)
+    gradient = onnx.helper.make_node(
+        "Gradient",
+        ["w", "x"],
+        ["dw"],
+        domain="ai.onnx.preview.training",
+        xs=["w"],
+        zs=["x"],
+        y="loss",
+    )
+    if tie == "Gradient":
+        proto.graph.node.append(gradient)
+    else:
+        training = proto.training_info.add(update_binding=[{"key": "w", "value": "next"}])
+        training.algorithm.node.extend(
+            [gradient, onnx.helper.make_node("Mul", ["dw", "rate"], ["next"])]
+        )
+    return proto
+
+
+@pytest.mark.parametrize("tie", ["Gradient", "training_info"])
+def test_a_model_made_for_training_is_left_whole(fold, tie):
+    before = trained(tie)
+    clone = fold.load(before).clone()
+    report = arena.onnx.fold(clone)
+    assert [left.reason for left in report.left] == ["unsupported"]
+    after = fold.proto(clone)
+    assert [n.op_type for n in after.graph.node] == [n.op_type for n in before.graph.node]
+    assert after.graph.initializer == before.graph.initializer
+    assert after.training_info == before.training_info
+
+
+def test_scales_that_an_annotation_names_are_not_merged(fold):
+    text = "(float[2] x) => (float[2] y) { h = Mul(x, a)  y = Mul(h, b) }"
+    before = model(text, a=np.float32(2), b=np.float32(2))
+    scale = {"key": "SCALE_TENSOR", "value": "b"}
+    before.graph.quantization_annotation.add(tensor_name="h", quant_parameter_tensor_names=[scale])
+    assert fold(before)["b"] == 2
+
+
+def test_a_sparse_initializer_does_not_become_an_output(fold):
+    before = model("() => (float[4] y) { y = Identity(w) }")
+    parts = onnx.numpy_helper.from_array(normal(2), "w"), onnx.numpy_helper.from_array(np.arange(2))
+    before.graph.sparse_initializer.append(onnx.helper.make_sparse_tensor(*parts, [4]))
+    loaded = fold.load(before)
+    arena.onnx.fold(loaded)
+    assert_same_outputs(before, fold.proto(loaded), {})
