@@ -104,9 +104,19 @@ def _permissions(target: str) -> int | None:
         return None
     if stat.S_ISDIR(mode):
         raise IsADirectoryError(errno.EISDIR, "Is a folder: name a file to write", target)
-    if not stat.S_ISREG(mode):
+    if not stat.S_ISREG(mode) or _leads_to_a_descriptor(target):
         raise OSError(errno.EINVAL, "Is a pipe, socket or device: name a file to write", target)
     return mode & 0o777
+
+
+def _leads_to_a_descriptor(path: str) -> bool:
+    """Such as /dev/stdout when that is redirected to a file. A rename would replace the link."""
+    while os.path.islink(path):
+        folder = os.path.realpath(os.path.dirname(path))
+        if folder.startswith("/proc/"):
+            return True
+        path = os.path.join(folder, os.readlink(path))
+    return False
 
 
 def _open_unnamed(folder: str) -> int | None:

@@ -126,6 +126,15 @@ def test_a_target_that_cannot_be_a_file_is_refused_before_any_work(folder, name,
     assert sorted(os.listdir(folder)) == ["a", "b", "pipe", "sub"]
 
 
+def test_a_link_to_an_open_descriptor_is_not_replaced(tmp_path):
+    link = tmp_path / "stdout"
+    with open(tmp_path / "redirected", "wb") as file:
+        link.symlink_to(f"/proc/self/fd/{file.fileno()}")
+        with pytest.raises(OSError, match="name a file"), replacing(link):
+            pass
+    assert link.is_symlink()
+
+
 def test_pieces_land_in_order_between_the_files_other_writes(ctx, tmp_path):
     random = np.random.default_rng(0)
     pieces, expected = [], b""
