@@ -37,7 +37,7 @@ class Frame:
         self._values.update(itertools.zip_longest(body.inputs, arguments))
         for op in body.ops:
             operands = [value and self._get(value) for value in op.inputs]
-            results = self._step(self._bound(op), operands, self)
+            results = self._step(bound(op, self._attrs), operands, self)
             self._values.update(zip(op.results, results, strict=True))
         return [self._get(value) for value in body.outputs]
 
@@ -52,17 +52,19 @@ class Frame:
         value = value.current()
         return self._values[value] if value.data is None else value.operand()
 
-    def _bound(self, op: Op) -> Op:
-        if op.schema or op.is_unknown:
-            return op
-        op = copy.copy(op)
-        attrs = (
-            (name, self._attrs.get(value.name) if type(value) is Reference else value)
-            for name, value in op.attrs.items()
-        )
-        op.attrs = {name: value for name, value in attrs if value is not None}
-        op.schema = None if op.callee else schema_of(op.type, op.domain, op.opset)
+
+def bound(op: Op, given: dict[str, Any]) -> Op:
+    """A node of a function, with the attributes that one call gives it."""
+    if op.schema or op.is_unknown:
         return op
+    op = copy.copy(op)
+    attrs = (
+        (name, given.get(value.name) if type(value) is Reference else value)
+        for name, value in op.attrs.items()
+    )
+    op.attrs = {name: value for name, value in attrs if value is not None}
+    op.schema = None if op.callee else schema_of(op.type, op.domain, op.opset)
+    return op
 
 
 def _whole(x: Data) -> Array:

@@ -11,6 +11,7 @@ from collections.abc import Callable, Hashable
 import numpy as np
 
 from arena._host.folding import Refusal
+from arena.onnx._fold.calls import annotate_call
 from arena.onnx._fold.content import content_of
 from arena.onnx._fold.data import Array, Type
 from arena.onnx._fold.evaluate import Evaluator
@@ -52,6 +53,8 @@ class Sweep:
             Sweep(inner, self._evaluate, self._advance).run()
         op.captures = [value.current() for value in op.captures]
         self._evaluate.inference.annotate(op)
+        if op.callee:
+            annotate_call(op, self._evaluate.inference)
         op.is_skipped = op.type in self._judge.policy.skip
         if not any(op.outputs):
             return True

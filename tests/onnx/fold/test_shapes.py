@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from tests.onnx.fold.support import assert_same_outputs, model, normal
+from tests.onnx.fold.support import assert_same_outputs, model, normal, run
 
 INDICES = {"zero": [0], "one": [1], "two": [2], "heads": [2, 3], "rest": [-1]}
 
@@ -89,3 +89,25 @@ def test_shapes_that_depend_on_big_constants_fold_in_a_later_round(fold):
         e = Expand(x, n)
         y = Shape(e) }"""
     assert fold(model(text, mask=np.arange(9000) % 3 == 0))["y"].tolist() == [3000]
+
+
+def test_shapes_are_followed_through_each_call_on_its_own(fold):
+    text = """(float[N,2,3] a, float[4,5,6] b) => (int64[2] s, int64[3] t, int64[3] open) {
+        p = local.Outer<order=[0,2,1]>(a)  s = Shape<start=1>(p)  open = Shape(p)
+        q = local.Outer<order=[2,1,0]>(b)  t = Shape(q) }
+        <domain: "local", opset_import: ["": 18, "local": 1]> Outer <order> (x) => (y) {
+            r = local.Inner(x)  y = Transpose<perm: ints=@order>(r) }
+        <domain: "local", opset_import: ["": 18]> Inner (x) => (y) {
+            shape = Shape(x)  r = Relu(x)  y = Expand(r, shape) }"""
+    folded = fold(model(text))
+    assert folded.ops == ["Outer", "Shape"]
+    assert (folded["s"].tolist(), folded["t"].tolist()) == ([3, 2], [6, 5, 4])
+
+
+def test_an_attribute_that_a_function_only_passes_on_tells_no_shape(fold):
+    text = """(float[2,3] x) => (int64[2] y) { y = local.Outer<exact=0>(x) }
+        <domain: "local", opset_import: ["": 18, "local": 1]> Outer <exact> (x) => (y) {
+            r = local.Inner<exact: int=@exact>(x)  y = Shape(r) }
+        <domain: "local", opset_import: ["": 18]> Inner <exact> (x) => (y) {
+            to = Constant<value_ints=[0,3]>()  y = Reshape<allowzero: int=@exact>(x, to) }"""
+    assert run(fold(model(text)).proto, {"x": normal(2, 3)})[0].tolist() == [2, 3]
