@@ -5,8 +5,10 @@ Each command is a module with `add_parser(commands)` and `run(args)`. It imports
 """
 
 import argparse
+import contextlib
 import io
 import os
+import resource
 import signal
 import sys
 from collections.abc import Sequence
@@ -38,6 +40,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     args = _parser().parse_args(argv)
+    _allow_open_files()
     try:
         status: int | None = _COMMANDS[args.command].run(args)
         sys.stdout.flush()
@@ -58,6 +61,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     except MemoryError:
         return _fail("out of memory")
     return status or 0
+
+
+def _allow_open_files() -> None:
+    """A model may have a file for each of its thousands of weights, and those stay open."""
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(OSError, ValueError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
 
 
 def _fail(message: str, status: int = 1) -> int:

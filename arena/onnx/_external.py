@@ -21,6 +21,9 @@ class DataFiles:
         self._allowed = (self._folder.resolve(), path.resolve().parent)
         self._found: dict[str, tuple[Path, int]] = {}
 
+    def __len__(self) -> int:
+        return len(self._found)
+
     @property
     def paths(self) -> frozenset[Path]:
         return frozenset(path.resolve() for path, _ in self._found.values())

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import functools
 import math
 import os
@@ -32,6 +33,7 @@ from arena.onnx._tensor import BlobTensor, storage
 _Tensor = onnx.TensorProto
 _MAX_RANK = 64  # NumPy's.
 _DECODE_STEP = 256 * 1024
+_FEW_FILES, _WORTH_A_DESCRIPTOR = 128, 64 * 1024
 
 
 def load(ctx: arena.Context, path: StrPath) -> ir.Model:
@@ -137,7 +139,7 @@ class _Loader:
         nbytes = math.prod(shape) * dtype.itemsize
         if message.data_location == _Tensor.EXTERNAL:
             path, offset = self._data_files.locate(message, nbytes)
-            return self._ctx.map_file(path, dtype, shape, offset)
+            return self._external(path, dtype, shape, offset)
         cut = [self._cut[int(e.value)] for e in message.external_data if e.key == self._key]
         if not cut:
             data = _bytes_of(message)
@@ -167,6 +169,21 @@ class _Loader:
             _check_size(size, nbytes)
 
         return self._ctx.build(shape, dtype, fill)
+
+    def _external(
+        self, path: Path, dtype: np.dtype[Any], shape: tuple[int, ...], offset: int
+    ) -> arena.Blob:
+        """A mapped file takes a descriptor, and some exporters give each tensor a file."""
+        count = math.prod(shape)
+        try:
+            if len(self._data_files) > _FEW_FILES and count * dtype.itemsize < _WORTH_A_DESCRIPTOR:
+                return self._ctx.put(np.fromfile(path, dtype, count, offset=offset).reshape(shape))
+            return self._ctx.map_file(path, dtype, shape, offset)
+        except OSError as error:
+            if error.errno != errno.EMFILE:
+                raise
+            advice = "Too many open files: each data file stays open. Raise `ulimit -n`."
+            raise OSError(error.errno, advice, str(self._path)) from None
 
     def _decode_varints(self, field: _wire.Field, element: ir.DataType) -> Iterator[bytes]:
         """The raw bytes of a packed integer field, which protobuf decodes a stretch at a time."""

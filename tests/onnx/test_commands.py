@@ -1,4 +1,6 @@
 import json
+import os
+import resource
 import subprocess
 import sys
 from pathlib import Path
@@ -208,3 +210,30 @@ def test_the_allowance_may_be_a_share_of_the_model(arena_says, allowance, nodes)
     write(tied, "in.onnx")
     arena_says(f"fold in.onnx -o out.onnx --allowance {allowance}")
     assert len(operators("out.onnx")) == nodes
+
+
+def write_a_file_for_each(count, shape):
+    proto = holding(*(tensor(f"w{i}", weights(i, shape)) for i in range(count)))
+    options = {"all_tensors_to_one_file": False, "size_threshold": 0}
+    onnx.save(proto, "in.onnx", save_as_external_data=True, **options)
+
+
+@pytest.fixture
+def few_descriptors():
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (len(os.listdir("/proc/self/fd")) + 200, limits[1]))
+    yield
+    resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+
+
+def test_small_tensors_in_files_of_their_own_need_few_descriptors(arena_says, few_descriptors, ctx):
+    write_a_file_for_each(400, (3, 5))
+    blobs = arena.onnx.constants(arena.onnx.load(ctx, "in.onnx"))
+    assert_allclose(blobs["w399"].numpy(), weights(399, (3, 5)), rtol=0)
+
+
+def test_the_command_opens_more_data_files_than_the_soft_limit(arena_says, few_descriptors, ctx):
+    write_a_file_for_each(300, (128, 128))
+    with pytest.raises(OSError, match="ulimit -n"):
+        arena.onnx.load(ctx, "in.onnx")
+    assert "300 constants" in arena_says("inspect in.onnx")
