@@ -79,6 +79,7 @@ class Context:
         )
         self._registry = Registry(self._heap, Blob, self, eager)
         self._store = Store(self._heap, self._registry)
+        self._layout = self._store.layout
         self._files = MappedFiles(self._heap)
 
     @property
@@ -93,7 +94,7 @@ class Context:
             array = np.asarray(array)
         if array.nbytes < LARGE:
             # One call of the heap and few of Python: small arrays come by the hundred thousand.
-            stored, shape, dtype = self._store.layout(array.dtype, array.shape)
+            stored, shape, dtype = self._layout(array.dtype, array.shape)
             data, registry = array.tobytes(), self._registry
             try:
                 with registry.lock:

@@ -108,9 +108,9 @@ def write_huge_model(path):
     """4 GiB of weights: one of 1 GiB, and 192 of 16 MiB. Each output is a sample of one fold."""
     import onnx
 
-    stored = ["Softsign({})", "Softmax<axis=0>({})", "Softmax({})", "CumSum({}, one)"]
+    stored = ["Erf({})", "Softmax<axis=0>({})", "Softmax({})", "CumSum({}, one)"]
     shapes = [(16384, 16384)] + [(2048, 2048)] * 192
-    folds = ["Softsign({})", *stored * 4, *["Mul({}, factor)"] * 8, *["Transpose({})"] * 168]
+    folds = ["Erf({})", *stored * 4, *["Mul({}, factor)"] * 8, *["Transpose({})"] * 168]
     body = "".join(
         f"f{i} = {call.format(f'w{i}')}  y{i} = Gather(f{i}, row) " for i, call in enumerate(folds)
     )

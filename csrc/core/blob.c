@@ -42,39 +42,41 @@ static arena_id bring_to_life(arena_heap *heap, arena_thread *thread, Blob *blob
     return blob->id;
 }
 
-static arena_id publish(arena_view *view, arena_thread *thread, uint64_t layout, uint32_t hash,
-                        arena_id twin) {
-    arena_heap *heap = view->heap;
-    Blob *draft = table_find(heap, view->id);
-    arena_id result = heap->closed ? ARENA_CLOSED : hold_reserve(thread, 1);
-    if (!result) result = hold_equal(heap, thread, layout, hash, draft->bytes, draft->size, twin);
-    if (!result) result = index_reserve(heap);
-    if (result) return result;
+static arena_id store(arena_heap *heap, arena_thread *thread, Blob *draft, uint64_t layout,
+                      uint32_t key) {
+    int status = index_reserve(heap);
+    if (status) return status;
     draft->layout = layout;
-    draft->hash = hash;
+    draft->hash = key;
     index_insert(heap, draft);
     return bring_to_life(heap, thread, draft);
 }
 
-arena_id arena_publish(arena_view *draft, arena_thread *thread, uint64_t layout, uint64_t hash,
+arena_id arena_publish(arena_view *view, arena_thread *thread, uint64_t layout, uint64_t hash,
                        arena_id twin) {
-    heap_lock(draft->heap);
-    arena_id result = publish(draft, thread, layout, index_key(layout, hash), twin);
-    heap_unlock(draft->heap);
+    arena_heap *heap = view->heap;
+    uint32_t key = index_key(layout, hash);
+    heap_lock(heap);
+    Blob *draft = table_find(heap, view->id);
+    arena_id result = heap->closed ? ARENA_CLOSED : hold_reserve(thread, 1);
+    if (!result) result = hold_equal(heap, thread, layout, key, draft->bytes, draft->size, twin);
+    if (!result) result = store(heap, thread, draft, layout, key);
+    heap_unlock(heap);
     return result;
 }
 
 arena_id arena_put(arena_heap *heap, arena_thread *thread, uint64_t layout, const void *bytes,
                    size_t size) {
-    uint32_t hash = index_key(layout, arena_hash(NULL, bytes, size));
+    uint32_t key = index_key(layout, arena_hash(NULL, bytes, size));
     arena_view draft = {0};
     heap_lock(heap);
     arena_id result = hold_reserve(thread, 1);
-    if (!result) result = hold_equal(heap, thread, layout, hash, bytes, size, 0);
+    if (!result) result = hold_equal(heap, thread, layout, key, bytes, size, 0);
+    /* If it fits, the lock is never dropped, so no equal blob can arrive in between. */
     if (!result && storage_fits(heap, size, false)) result = draft_new(heap, size, false, &draft);
     if (draft.heap) {
         memcpy(draft.bytes, bytes, size);
-        result = publish(&draft, thread, layout, hash, 0);
+        result = store(heap, thread, table_find(heap, draft.id), layout, key);
         view_end(&draft);
     }
     heap_unlock(heap);

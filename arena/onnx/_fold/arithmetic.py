@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from arena.onnx._fold import activations
 from arena.onnx._fold.data import FLOATS, Data, Type, everywhere, type_of
 
 TYPES = FLOATS | {Type.BOOL} | {t for t in Type if t.is_integer() and t.bitwidth >= 8}
@@ -96,10 +97,6 @@ def _dequantize(x: Data, scale: Data, zero: Data = None, *, axis: int = 1) -> Da
     return x.astype(np.float32) * scale.reshape(shape)
 
 
-def _unary(function: Callable[[Data], Data]) -> Callable[[Data], Data]:
-    return lambda x: function(x)  # A ufunc would take a second input for its output.
-
-
 _UNARY: dict[str, Callable[[Data], Data]] = {
     "Abs": np.abs,
     "BitwiseNot": np.invert,
@@ -138,8 +135,9 @@ _BINARY: dict[str, Callable[[Data, Data], Data]] = {
     "Xor": np.logical_xor,
 }
 KERNELS: dict[str, Callable[..., Data]] = {
-    **{name: _unary(function) for name, function in _UNARY.items()},
+    **{name: activations.unary(function) for name, function in _UNARY.items()},
     **{name: _binary(function) for name, function in _BINARY.items()},
+    **activations.KERNELS,
     "Cast": _cast,
     "Clip": _clip,
     "DequantizeLinear": _dequantize,

@@ -43,7 +43,7 @@ def test_a_lazy_chain_stores_nothing(fold, ctx):
 
 def test_intermediates_are_collected_and_the_callers_blobs_are_not(fold, ctx):
     mine = ctx.put(normal(100))
-    loaded = fold.load(chain("Softsign({})", 12, normal(1024, 1024)))
+    loaded = fold.load(chain("Erf({})", 12, normal(1024, 1024)))
     assert arena.onnx.fold(loaded).nodes_after == 0
     assert ctx.stats().peak_resident_bytes < 16 * MiB
     assert ctx.stats().live_bytes < 5 * MiB

@@ -223,6 +223,21 @@ def test_big_operands_give_the_same_values_in_blocks(fold, call):
 
 
 @pytest.mark.parametrize(
+    "call",
+    [
+        *("Sigmoid(w)", "Softplus(w)", "Softsign(w)", "Mish(w)", "HardSwish(w)", "Asinh(w)"),
+        *("Elu<alpha=0.5>(w)", "LeakyRelu(w)", "HardSigmoid<beta=0.25>(w)", "Mean(w, w, row)"),
+    ],
+)
+def test_activations_of_big_operands_stay_lazy(fold, ctx, call):
+    text = f"() => (float[A,B] y) {{ y = {call} }}"
+    given = model(text, w=normal(300, 300) * 3, row=normal(1, 300))
+    arena.onnx.fold(loaded := fold.load(given))
+    assert len(loaded.graph) == 0 and ctx.stats().live_bytes < 4096
+    assert fold(given).ops == []
+
+
+@pytest.mark.parametrize(
     "call", ["Gather(w, nine)", "Reshape(w, nine)", "Add(w, nine)", "GatherElements(w, nine)"]
 )
 def test_an_invalid_node_is_left_for_the_runtime_to_report(fold, call):
