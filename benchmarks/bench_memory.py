@@ -29,7 +29,7 @@ def fragment_arena():
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak
     full = resident()
     ctx.gc(roots)
-    return (resident() - start) / ctx.stats().live_bytes, (resident("VmHWM") - full) / MiB
+    return (resident() - start) / ctx.stats().live_bytes, max(0, resident("VmHWM") - full) / MiB
 
 
 def fragment_glibc():
@@ -84,7 +84,8 @@ def round_trip(budget, count, size):
 
 @benchmark
 def budget():
-    """Blobs of 4 MiB are put, then read back and compared. The times are the best of five."""
+    """Blobs of 4 MiB are put, then read back and compared. Spilling has to pay for the disk;
+    the last row, where nothing spills, is the best of five."""
     (growth, spilling), (unlimited, plain) = (
         isolated(round_trip, limit, 256, 4 * MiB).result for limit in ("64MiB", None)
     )

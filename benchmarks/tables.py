@@ -4,6 +4,7 @@ import inspect
 import os
 import platform
 import re
+import textwrap
 from collections.abc import Iterable
 from importlib.metadata import distributions
 from pathlib import Path
@@ -24,7 +25,7 @@ def section(name: str, function: Benchmark, figures: Iterable[Figure]) -> str:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     rows.insert(1, tuple("-" * width for width in widths))
     lines = [f"| {' | '.join(map(str.ljust, row, widths))} |\n" for row in rows]
-    return f"### {name}\n{summary}\n\n{''.join(lines)}"
+    return f"### {name}\n\n{textwrap.fill(summary, 100)}\n\n{''.join(lines)}"
 
 
 def sections_of(page: str) -> dict[str, str]:
@@ -65,7 +66,7 @@ def _hardware() -> str:
     installed = {package.name.replace("_", "-"): package.version for package in distributions()}
     versions = ", ".join(f"{name} {installed[name]}" for name in _PACKAGES if name in installed)
     return (
-        "## Hardware\n"
+        "## Hardware\n\n"
         f"{model[1] if model else 'A CPU'} ({platform.machine()}), "
         f"{len(os.sched_getaffinity(0))} cores, {memory:.0f} GiB. "
         f"Linux {platform.release().partition('-')[0]}, {' '.join(platform.libc_ver())}, "

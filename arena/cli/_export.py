@@ -4,6 +4,7 @@ import argparse
 import os
 
 import arena
+from arena.cli._imports import import_onnx
 from arena.cli._output import Commands, format_size, print_json, print_table, progress_bar
 
 _EXAMPLES = """\
@@ -85,6 +86,7 @@ def _constants(ctx: arena.Context, path: str) -> dict[str, arena.Blob]:
     if is_safetensors(path):
         return load_safetensors(ctx, path)
 
+    import_onnx()
     from arena.onnx import constants, load
 
     return constants(load(ctx, path))

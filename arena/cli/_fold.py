@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 import argparse
-import gc
-import importlib
 import re
-import sys
 import time
 from pathlib import Path
 from typing import Any
 
 import arena
+from arena.cli._imports import import_onnx
 from arena.cli._output import Commands, format_size, print_json, print_table, progress_bar
 
 _EXAMPLES = """\
@@ -60,7 +58,7 @@ def add_parser(commands: Commands) -> None:
 
 def run(args: argparse.Namespace) -> None:
     start = time.perf_counter()
-    import_host()
+    import_onnx()
     from arena.onnx import fold, load, save, verify
     from arena.onnx._model import files_of, operators_named
     from arena.onnx._verify import read_feeds
@@ -95,21 +93,6 @@ def run(args: argparse.Namespace) -> None:
         print_json(summary)
     else:
         _print_summary(summary)
-
-
-def import_host() -> None:
-    """Import `arena.onnx` out of the cycle collector's sight.
-
-    It would walk those objects many times as they are made, and again at exit: a quarter of the
-    command's time.
-    """
-    if "arena.onnx" not in sys.modules:
-        gc.disable()
-        try:
-            importlib.import_module("arena.onnx")
-            gc.freeze()
-        finally:
-            gc.enable()
 
 
 def _allowance(text: str, model_bytes: int) -> int:

@@ -7,7 +7,8 @@ from collections.abc import Sequence
 from typing import Any
 
 import arena
-from arena.cli._fold import fold_rows, import_host
+from arena.cli._fold import fold_rows
+from arena.cli._imports import import_onnx
 from arena.cli._output import Commands, format_size, print_json, print_table
 
 _EXAMPLES = """\
@@ -30,7 +31,7 @@ def add_parser(commands: Commands) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    import_host()
+    import_onnx()
     from arena.onnx import load
     from arena.onnx._inspect import inspect
 

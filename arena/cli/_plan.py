@@ -6,6 +6,7 @@ import re
 from typing import Any
 
 import arena
+from arena.cli._imports import import_onnx
 from arena.cli._output import Commands, format_size, print_json, print_table, printable
 
 _EXAMPLES = """\
@@ -47,6 +48,7 @@ def add_parser(commands: Commands) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    import_onnx()
     from arena._host.files import replacing
 
     bounds: dict[str, tuple[int, int]] = {}
