@@ -16,7 +16,11 @@ import arena
 from arena.onnx import BlobTensor, constants, load, save
 from tests.onnx.builders import dense, holding, tensor, weights, weights_everywhere, write
 
-ELEMENT_TYPES = sorted(set(ir.DataType) - {ir.DataType.UNDEFINED, ir.DataType.STRING})
+ELEMENT_TYPES = [  # Those that the installed onnx can write.
+    ir.DataType(code)
+    for code in TensorProto.DataType.values()
+    if code not in (TensorProto.UNDEFINED, TensorProto.STRING)
+]
 
 
 def initializer(model, name="w"):
