@@ -74,8 +74,8 @@ class Evaluator:
         self.loops, self._steps = program
         self._result = self._steps[-1]
         self.favoured = {loop for step in self._steps for loop in _nearer_loop(step)}
-        self._is_plain_copy = isinstance(self._result.action, Load)
-        self._registers = {} if self._is_plain_copy else _assign_registers(self._steps)
+        is_plain_copy = isinstance(self._result.action, Load)
+        self._registers = {} if is_plain_copy else _assign_registers(self._steps)
         count = len(set(self._registers.values()))
         item = max(step.dtype.itemsize for step in self._steps)
         room = min(_REGISTER_BYTES, heap.share_of_room(_ALL_REGISTERS_BYTES, 16) // (count or 1))

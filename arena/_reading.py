@@ -52,10 +52,10 @@ def _run_under_layouts(blob: Handle, loops: Shape) -> Run | None:
     return Run(blob, source, access.offset) if access and access.strides == steps else None
 
 
-def borrow(heap: Heap, blob: Handle) -> Bytes | None:
+def borrow(heap: Heap, blob: Handle, run: Run | None) -> Bytes | None:
     """The blob's bytes without a copy, if they exist in order and aligned for the dtype."""
     size, alignment = size_of(blob), blob._dtype.alignment
-    match existing_run(blob):
+    match run:
         case Run(owner, Stored(), offset) if _fits(heap, size_of(owner), size):
             lease = heap.view(owner._id, size_of(owner))
             return _heap.expose(lease.address + offset, size, lease)
@@ -99,7 +99,7 @@ def computed(heap: Heap, blob: Handle) -> Lease:
 
 
 def view(heap: Heap, blob: Handle) -> Array:
-    memory = borrow(heap, blob)
+    memory = borrow(heap, blob, existing_run(blob))
     if memory is None:
         draft = computed(heap, blob)
         memory = _heap.expose(draft.address, size_of(blob), draft)

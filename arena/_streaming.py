@@ -23,7 +23,9 @@ def _chunk_items(heap: Heap, blob: Handle) -> int:
 
 def _in_memory(heap: Heap, blob: Handle, run: Run) -> Bytes | None:
     # A mapping would stay resident, and a view would bring all of a spilled blob back.
-    return None if isinstance(run.source, Mapped) or heap.can_spill else borrow(heap, blob)
+    if isinstance(run.source, Mapped) or heap.can_spill:
+        return None
+    return borrow(heap, blob, run)
 
 
 def chunks(heap: Heap, blob: Handle) -> Iterator[Bytes]:

@@ -81,8 +81,8 @@ static void destroy(arena_heap *heap) {
 }
 
 void heap_unlock(arena_heap *heap) {
-    /* Without a gc, as in eager mode, holes must not pile up. They pay for moving the live bytes.
-     */
+    /* Without a gc, as in eager mode, holes must not pile up.
+     * They have to be enough to pay for moving the live bytes. */
     if (compaction_pays(heap, SLAB_SIZE + heap->slabs.live / 2)) compact(heap, false);
     if (heap->closed) slab_trim(&heap->slabs);
     table_squeeze(heap);

@@ -162,7 +162,6 @@ int storage_allocate(arena_heap *heap, size_t size, bool own_pages, Place *place
 void storage_free(arena_heap *heap, size_t size, Place place);
 /* Brings a live blob's bytes into memory, on pages of their own if asked. May drop the lock. */
 int storage_fetch(arena_heap *heap, arena_id id, bool own_pages, Blob **blob);
-void storage_swap(arena_heap *heap, Blob *left, Blob *right);
 /* Restores I5 after a record lost a reason to exist. */
 void storage_settle(arena_heap *heap, Blob *blob);
 /* Between these two the lock is dropped, and the record's bytes stay where the copy says. */

@@ -87,7 +87,7 @@ Blob *reader_end(arena_heap *heap, arena_id id) {
     return blob;
 }
 
-void storage_swap(arena_heap *heap, Blob *left, Blob *right) {
+static void swap_places(arena_heap *heap, Blob *left, Blob *right) {
     heap->stats.pinned_bytes -= blob_pinned_bytes(left) + blob_pinned_bytes(right);
     Place place = {left->bytes, left->slab};
     left->bytes = right->bytes;
@@ -113,7 +113,7 @@ static int move_into(arena_heap *heap, Blob *blob, const arena_view *room) {
         if (status || blob->state != BLOB_LIVE || blob->bytes) return status;
         heap->stats.spilled_bytes -= blob->size;
     }
-    storage_swap(heap, blob, table_find(heap, room->id));
+    swap_places(heap, blob, table_find(heap, room->id));
     return 0;
 }
 
