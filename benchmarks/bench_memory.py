@@ -10,8 +10,8 @@ from pathlib import Path
 import numpy as np
 
 import arena
-from benchmarks.bench_speed import mappings, weights
-from benchmarks.harness import Figure, MiB, benchmark, isolated, resident
+from benchmarks.bench_speed import weights
+from benchmarks.harness import Figure, MiB, benchmark, isolated, mappings, resident
 
 
 def scattered_sizes():

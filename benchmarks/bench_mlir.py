@@ -19,6 +19,7 @@ from benchmarks.harness import (
     benchmark,
     best_seconds,
     isolated,
+    mappings,
     resident,
     writing,
 )
@@ -176,10 +177,6 @@ def with_iree():
     example = runpy.run_path(str(ROOT / "examples" / "iree_jit.py"))
     sizes = list(example["compilations"](10))
     yield Figure(GROWTH, growth(sizes), "MiB", at_most=4)
-
-
-def mappings():
-    return len(Path("/proc/self/maps").read_text().splitlines())
 
 
 @benchmark

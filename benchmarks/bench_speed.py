@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 
 import arena
-from benchmarks.harness import Figure, MiB, benchmark, best_seconds, isolated
+from benchmarks.harness import Figure, MiB, benchmark, best_seconds, isolated, mappings
 
 
 def weights(*shape, seed=0):
@@ -108,11 +108,6 @@ def speculation():
         ours, theirs = milliseconds(lambda full=full: speculate(full), lambda: speculate(empty))
         what = f"A speculation among {count:,} blobs"
         yield Figure(what, ours, "µs", "in an empty context", theirs, max_ratio=1.5)
-
-
-def mappings():
-    with open("/proc/self/maps") as maps:
-        return len(maps.readlines())
 
 
 def collect_nine_in_ten(count):

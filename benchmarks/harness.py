@@ -88,6 +88,11 @@ def resident(field: str = "VmRSS") -> int:
     return int(status.partition(f"{field}:")[2].split()[0]) * 1024
 
 
+def mappings() -> int:
+    """The number of this process's memory mappings."""
+    return len(Path("/proc/self/maps").read_text().splitlines())
+
+
 def best_seconds(*functions: Callable[[], object], repeat: int = 5) -> list[float]:
     """The best time of each function. They take turns, so that noise falls on all alike."""
     best = [float("inf")] * len(functions)
