@@ -13,7 +13,7 @@ test: $(VENV)/has-test
 	$(BIN)/python -m pytest -q -n auto --dist worksteal -m "not ci"
 
 # The tests that download models, or need the programs in .ci/packages.
-test-tools: $(VENV)/has-test
+test-tools: $(VENV)/has-tools
 	$(BIN)/python -m pytest -q -n auto --dist worksteal -m ci
 
 # `make test` with each dependency at the oldest version that pyproject.toml admits.
