@@ -53,6 +53,59 @@ def _export(repository, inputs, target, *, head="AutoModel", dynamo=False, **con
     )
 
 
+def _export_llm(target, **smaller):
+    """SmolLM2 with its key-value cache as inputs and outputs, or a `smaller`, random one like it.
+
+    The initializers keep the checkpoint's names, behind "model.", so that adapters find them.
+    """
+    import torch
+    import transformers
+
+    torch.manual_seed(0)
+    loader, options = transformers.AutoModelForCausalLM, {"attn_implementation": "eager"}
+    config = transformers.AutoConfig.from_pretrained(LLM, **smaller)
+    if smaller:
+        llm = loader.from_config(config, dtype=torch.float32, **options)
+    else:
+        llm = loader.from_pretrained(LLM, dtype=torch.float32, **options)
+
+    class Step(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.model = llm
+
+        def forward(self, tokens, mask, positions, *flat):
+            cache = transformers.DynamicCache()
+            for index, pair in enumerate(zip(flat[::2], flat[1::2], strict=True)):
+                cache.update(*pair, index)
+            outputs = [self.model(tokens, mask, positions, cache, use_cache=True).logits]
+            for layer in cache.layers:
+                outputs += [layer.keys, layer.values]
+            return tuple(outputs)
+
+    batch, seq, past = 2, 3, 5
+    inputs = {
+        "input_ids": (torch.ones(batch, seq).long(), {1: "seq"}),
+        "attention_mask": (torch.ones(batch, past + seq).long(), {1: "total"}),
+        "position_ids": (torch.arange(past, past + seq).repeat(batch, 1), {1: "seq"}),
+    }
+    for index in range(config.num_hidden_layers):
+        for kind in ("key", "value"):
+            example = torch.randn(batch, config.num_key_value_heads, past, config.head_dim)
+            inputs[f"past.{index}.{kind}"] = (example, {2: "past"})
+    torch.onnx.export(
+        Step().eval(),
+        tuple(example for example, _ in inputs.values()),
+        str(target),
+        input_names=list(inputs),
+        output_names=["logits", *(name.replace("past", "present") for name in list(inputs)[3:])],
+        dynamic_axes={name: {0: "batch"} | axes for name, (_, axes) in inputs.items()},
+        opset_version=18,
+        do_constant_folding=False,
+        dynamo=False,
+    )
+
+
 def _with_external_data(name, target):
     import onnx
 
@@ -60,6 +113,9 @@ def _with_external_data(name, target):
     onnx.save(model, target, save_as_external_data=True, location=f"{target.name}.data")
 
 
+LLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_TINY = {"num_hidden_layers": 2, "hidden_size": 128, "intermediate_size": 256, "vocab_size": 1024}
+_TINY |= {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 32}
 _IMAGE = ("pixel_values",)
 _TEXT = ("input_ids", "attention_mask")
 _transformer = partial(_export, attn_implementation="eager")
@@ -78,6 +134,8 @@ _RECIPES = {
         _transformer, "distilbert/distilgpt2", _TEXT, head="AutoModelForCausalLM", use_cache=False
     ),
     "dinov2": partial(_transformer, "facebook/dinov2-small", _IMAGE, dynamo=True),
+    "llm": _export_llm,
+    "llm-tiny": partial(_export_llm, **_TINY),
 }
 NAMES = tuple(_RECIPES)
 
