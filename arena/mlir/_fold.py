@@ -10,6 +10,7 @@ from collections import Counter
 from arena import Blob, BudgetExceededError, Context, FormatError
 from arena._host.files import Progress
 from arena._host.folding import FoldPolicy, FoldReport, Judge, Refusal
+from arena._host.transaction import transaction
 from arena.mlir import _elementwise, _movement
 from arena.mlir._bindings import (
     Attribute,
@@ -53,18 +54,13 @@ def fold(
     nodes = folder.survey(operations, constants)
 
     pending = expressions(nodes)
-    with ctx.speculate() as checkpoint:
+    with transaction(ctx, progress) as change:
         for done, expression in enumerate(pending, start=1):
             folder.compute(expression)
-            if progress is not None:
-                # The module reaches no result yet, so a gc in the callback must not get at them.
-                with ctx.speculate() as shelter:
-                    progress(done, len(pending))
-                    ctx.commit(shelter)
-        ctx.commit(checkpoint)
+            change.progress(done, len(pending))
+        change.commit(lambda: folder.rewrite(nodes))
 
     if folder.results:
-        folder.rewrite(nodes)
         operations = nested_operations(root)
         size = _stored_bytes(_constants(operations))
     report.nodes_after, report.bytes_after = len(operations), size
@@ -132,7 +128,6 @@ class _Folder:
 
     def rewrite(self, nodes: list[Node]) -> None:
         """Replace each result with a constant, and erase what only served to compute them."""
-        ir = bindings(nodes[0].operation)
         kinds: dict[Node, str] = {}
         for node in nodes:
             kinds[node] = _constant_kind(node) or kinds[node.operands[0]]
@@ -140,6 +135,7 @@ class _Folder:
         for node in reversed(nodes):
             operation = node.operation
             if node in self.results:
+                ir = bindings(operation)
                 constant = ir.Operation.create(
                     kinds[node],
                     results=[operation.result.type],
