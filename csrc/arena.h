@@ -23,6 +23,8 @@ typedef enum {
     ARENA_NO_CHECKPOINT = -1004, /* this thread has no such checkpoint open */
     ARENA_PINNED = -1005,        /* the bytes would have to move, but a view points at them */
     ARENA_SHORT_FILE = -1006,    /* a file ended before the bytes that were asked for */
+    ARENA_SPILL_LOST = -1007,    /* the spill file did not give back what was written to it */
+    ARENA_UNMAPPABLE = -1008,    /* the file can be read, but its file system cannot map it */
 } arena_status;
 
 enum {
@@ -69,7 +71,9 @@ int arena_view_blob(arena_heap *heap, arena_id id, arena_view *view);
 int arena_draft(arena_heap *heap, size_t size, arena_purpose purpose, arena_view *view);
 /* A read-only draft over a range of a file. It cannot be published. */
 int arena_draft_file(arena_heap *heap, int fd, int64_t offset, size_t size, arena_view *view);
-/* Takes part of such a draft out of resident memory. It comes back if it is read again. */
+/* The same, but writable: a page that is written becomes a copy that only this draft sees. */
+int arena_draft_file_copy(arena_heap *heap, int fd, int64_t offset, size_t size, arena_view *view);
+/* Takes part of a read-only draft out of resident memory, until it is read again. */
 void arena_rest_file_pages(char *start, size_t size);
 /* A loan keeps the address but not the bytes: once they go, reading it faults. */
 int arena_lend(arena_heap *heap, arena_id id, arena_view *loan);

@@ -1,5 +1,6 @@
 /* The birth of blobs, and uniquing. A hash only finds the candidates: bytes decide. */
 #include <errno.h>
+#include <stdlib.h>
 #include <string.h>
 
 #include "core/heap.h"
@@ -100,20 +101,25 @@ arena_id arena_find(arena_heap *heap, uint64_t layout, uint64_t hash, const void
 
 arena_id arena_declare(arena_heap *heap, arena_thread *thread, const arena_id *operands,
                        int count) {
-    if (count < 0 || count > ARENA_MAX_OPERANDS) return -EINVAL;
-    Blob *found[ARENA_MAX_OPERANDS];
+    if (count < 0) return -EINVAL;
+    Blob *operand;
+    arena_id *many = NULL;
     heap_lock(heap);
     arena_id result = table_reserve(heap);
     if (!result) result = hold_reserve(thread, (size_t)count + 1);
     for (int i = 0; i < count && !result; i++)
-        result = table_find_live(heap, operands[i], &found[i]);
+        result = table_find_live(heap, operands[i], &operand);
+    if (!result && count > FEW_OPERANDS && !(many = calloc((size_t)count, sizeof *many)))
+        result = -ENOMEM;
     if (!result) {
         Blob *blob = table_append(heap);
         blob->declared = true;
+        blob->operand_count = (uint32_t)count;
+        blob->many_operands = many;
         for (int i = 0; i < count; i++) {
-            blob->operands[i] = operands[i];
-            found[i]->users++;
-            hold(heap, thread, found[i]);
+            operand = table_find(heap, blob_operands(blob)[i] = operands[i]);
+            operand->users++;
+            hold(heap, thread, operand);
         }
         result = bring_to_life(heap, thread, blob);
     }

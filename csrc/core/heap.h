@@ -21,6 +21,8 @@
 #include "core/spill.h"
 #include "core/vector.h"
 
+enum { FEW_OPERANDS = 2 }; /* as many as fit in a record */
+
 typedef enum {
     BLOB_NAMELESS, /* a draft, or what remains of a blob for its views and loans, or nothing */
     BLOB_LIVE,
@@ -33,14 +35,16 @@ typedef struct {
     size_t size;
     char *bytes; /* NULL while spilled, and for a declared blob */
     Slab *slab;  /* NULL if the bytes have a mapping of their own */
+    uint64_t layout;
     union {
-        arena_id operands[ARENA_MAX_OPERANDS]; /* declared: 0 where there is none */
-        struct {
-            uint64_t layout;
-            Extent spilled; /* kept when the bytes come back, so a second eviction is free */
-        };
+        Extent spilled; /* kept when the bytes come back, so a second eviction is free */
+        arena_id few_operands[FEW_OPERANDS];
+        arena_id *many_operands;
     };
-    uint32_t hash; /* its key in the index */
+    union {
+        uint32_t hash;          /* stored: its key in the index */
+        uint32_t operand_count; /* declared */
+    };
     uint32_t holds, users;
     uint32_t pins, loans, readers;
     uint32_t last_holder; /* spares the log a second entry from the same thread */
@@ -106,6 +110,10 @@ struct arena_heap {
 
 static inline bool blob_is_stored(const Blob *blob) {
     return blob->state == BLOB_LIVE && !blob->declared;
+}
+
+static inline arena_id *blob_operands(Blob *blob) {
+    return blob->operand_count > FEW_OPERANDS ? blob->many_operands : blob->few_operands;
 }
 
 static inline size_t blob_pinned_bytes(const Blob *blob) {

@@ -63,9 +63,12 @@ char *pages_map_small(size_t size) {
     return start;
 }
 
-char *pages_map_file(int fd, int64_t offset, size_t size) {
+char *pages_map_file(int fd, int64_t offset, size_t size, bool writable) {
     size_t skew = (size_t)offset & (page_size() - 1);
-    char *start = mmap(NULL, skew + size, PROT_READ, MAP_SHARED, fd, offset - (int64_t)skew);
+    int protection = writable ? PROT_READ | PROT_WRITE : PROT_READ;
+    /* Unwritten private pages are the page cache's too, and FUSE may refuse shared ones. */
+    int flags = MAP_PRIVATE | MAP_NORESERVE;
+    char *start = mmap(NULL, skew + size, protection, flags, fd, offset - (int64_t)skew);
     return start == MAP_FAILED ? NULL : start + skew;
 }
 

@@ -20,7 +20,7 @@ char *pages_map(size_t size);
 /* Zeroed pages that become resident strictly one by one. */
 char *pages_map_small(size_t size);
 /* Returns the address of the byte at `offset`, or NULL with errno set. */
-char *pages_map_file(int fd, int64_t offset, size_t size);
+char *pages_map_file(int fd, int64_t offset, size_t size, bool writable);
 /* Faults in, with one call, the part of a `pages_map` range that no huge page covers. */
 void pages_prefault(char *start, size_t size);
 

@@ -1,4 +1,6 @@
 /* The death of blobs. Nothing here allocates, so freeing cannot fail halfway. */
+#include <stdlib.h>
+
 #include "core/heap.h"
 
 /* A large index misses the cache at every removal, unless the sweep asks this far ahead. */
@@ -40,11 +42,12 @@ static void free_if_doomed(arena_heap *heap, Blob *blob, Verdict verdict) {
     if (!is_doomed(blob, verdict)) return;
     free_one(heap, blob, verdict.fate);
     for (;; blob = &heap->table.items[blob->next_freed]) {
-        for (int i = 0; blob->declared && i < ARENA_MAX_OPERANDS && blob->operands[i]; i++) {
-            Blob *operand = table_find(heap, blob->operands[i]);
+        for (size_t i = 0; blob->declared && i < blob->operand_count; i++) {
+            Blob *operand = table_find(heap, blob_operands(blob)[i]);
             operand->users--;
             if (is_doomed(operand, verdict)) free_one(heap, operand, verdict.fate);
         }
+        if (blob->declared && blob->operand_count > FEW_OPERANDS) free(blob->many_operands);
         if (blob == &heap->table.items[heap->freed.last]) return;
     }
 }

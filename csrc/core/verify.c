@@ -48,12 +48,12 @@ static const char *check_references(arena_heap *heap, Counts *counts) {
             if (!table_find_live(heap, thread->log.items[i], &found)) counts[found - blobs].holds++;
     }
     for (size_t i = heap->table.count; i--;) {
-        const Blob *blob = &blobs[i];
+        Blob *blob = &blobs[i];
         if (blob->state != BLOB_LIVE) continue;
         REQUIRE("I2", blob->users == counts[i].users);
         REQUIRE("I3", blob->holds == counts[i].holds);
-        for (int k = 0; blob->declared && k < ARENA_MAX_OPERANDS && blob->operands[k]; k++) {
-            REQUIRE("I2", !table_find_live(heap, blob->operands[k], &found) && found < blob);
+        for (size_t k = 0; blob->declared && k < blob->operand_count; k++) {
+            REQUIRE("I2", !table_find_live(heap, blob_operands(blob)[k], &found) && found < blob);
             counts[found - blobs].users++;
         }
     }

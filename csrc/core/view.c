@@ -76,9 +76,10 @@ int arena_draft(arena_heap *heap, size_t size, arena_purpose purpose, arena_view
     return 0;
 }
 
-int arena_draft_file(arena_heap *heap, int fd, int64_t offset, size_t size, arena_view *view) {
-    char *bytes = pages_map_file(fd, offset, size);
-    if (!bytes) return -errno;
+static int draft_file(arena_heap *heap, int fd, int64_t offset, size_t size, bool writable,
+                      arena_view *view) {
+    char *bytes = pages_map_file(fd, offset, size, writable);
+    if (!bytes) return errno == ENODEV ? ARENA_UNMAPPABLE : -errno;
     heap_lock(heap);
     int status = table_reserve(heap);
     if (status) {
@@ -92,6 +93,14 @@ int arena_draft_file(arena_heap *heap, int fd, int64_t offset, size_t size, aren
     }
     heap_unlock(heap);
     return status;
+}
+
+int arena_draft_file(arena_heap *heap, int fd, int64_t offset, size_t size, arena_view *view) {
+    return draft_file(heap, fd, offset, size, false, view);
+}
+
+int arena_draft_file_copy(arena_heap *heap, int fd, int64_t offset, size_t size, arena_view *view) {
+    return draft_file(heap, fd, offset, size, true, view);
 }
 
 void arena_rest_file_pages(char *start, size_t size) {
