@@ -1,0 +1,58 @@
+"""The options that choose a variant of a model, for `arena fold` and `arena compile`."""
+
+from __future__ import annotations
+
+import argparse
+import re
+from typing import Any, TypeVar
+
+_Given = TypeVar("_Given")
+
+_DIM = re.compile(r"([^=]+)=\s*(\d+)\s*(?:,|$)")
+_SHAPE = re.compile(r"(.+)=\s*[\[(]?((?:\s*\d+\s*[,x])*\s*\d*)\s*[\])]?\s*")
+
+
+def add_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("variant").add_argument
+    repeated: dict[str, Any] = {"action": "extend", "default": []}
+    add("--dim", metavar="NAME=N", type=_dims, **repeated, help="fix a named dimension")
+    add("--shape", metavar="INPUT=N,...", type=_shape, **repeated, help="fix an input's shape")
+    add("--adapter", metavar="FOLDER", action="append", help="merge a LoRA that PEFT saved")
+    add("--bits", type=int, choices=(4, 8), help="quantise matrices and tables")
+
+
+def options_of(args: argparse.Namespace) -> dict[str, Any]:
+    """The keyword arguments `dims`, `shapes`, `adapter` and `bits`."""
+    adapter, *others = args.adapter or [None]
+    if others:
+        raise ValueError("--adapter takes one folder: merge several in turn, with `arena fold`")
+    return {
+        "dims": _once("--dim", args.dim),
+        "shapes": _once("--shape", args.shape),
+        "adapter": adapter,
+        "bits": args.bits,
+    }
+
+
+def _dims(text: str) -> list[tuple[str, int]]:
+    pairs = _DIM.findall(text)
+    if not pairs or _DIM.sub("", text).strip():
+        raise argparse.ArgumentTypeError(f"expected a name and a length, like seq=32, not {text!r}")
+    return [(name.strip(), int(length)) for name, length in pairs]
+
+
+def _shape(text: str) -> list[tuple[str, tuple[int, ...]]]:
+    match = _SHAPE.fullmatch(text)
+    if not match or "=" in match[1]:
+        raise argparse.ArgumentTypeError(
+            f"expected one input and its lengths, like x=1,3,224,224, not {text!r}"
+        )
+    return [(match[1].strip(), tuple(map(int, re.findall(r"\d+", match[2]))))]
+
+
+def _once(option: str, pairs: list[tuple[str, _Given]]) -> dict[str, _Given]:
+    given: dict[str, _Given] = {}
+    for name, value in pairs:
+        if given.setdefault(name, value) != value:
+            raise ValueError(f"{option} gives {name!r} both {given[name]} and {value}")
+    return given
