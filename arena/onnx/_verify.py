@@ -1,46 +1,86 @@
-"""Runs a model and its folded form in onnxruntime, and compares what they give."""
+"""Runs a model and its changed form in onnxruntime, and compares what they give."""
 
 from __future__ import annotations
 
-import math
+import dataclasses
+import resource
+import sys
+import warnings
 import zipfile
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import onnx
-import onnx_ir as ir
-from numpy.typing import NDArray
 
 from arena import ArenaError, FormatError
 from arena._host.files import StrPath
 from arena.onnx._model import require_model
-from arena.onnx._serde import serialize, walk
+from arena.onnx._serde import Weight, serialize, walk
 from arena.onnx._session import session_of
+from arena.onnx._verify_inputs import Feeds, Inputs, Lengths, bounds_in
 
-Feeds = dict[str, NDArray[Any]]
+if TYPE_CHECKING:
+    import onnx_ir as ir
 
-# Sizes to try for a first axis and for the other free ones, until the original accepts them.
-_GUESSES = ((2, 8), (1, 32), (1, 224), (1, 1))
-_MOST_FREE_ELEMENTS = 1 << 20
+Serialized = tuple[onnx.ModelProto, list[Weight]]
+
 _RANDOM = {"Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike"}
 _RANDOM |= {"RandomUniform", "RandomUniformLike"}
 _TOLERANCE, _HALF_TOLERANCE = 1e-4, 1e-2
+# No longer input follows one that cost this much, since it may well cost four times more.
+_COSTLY_SECONDS, _COSTLY_BYTES = 4, 384 << 20
+_ASK = "Give real ones as `feeds`, or with --inputs."
+
+
+@dataclasses.dataclass
+class Comparison:
+    """What the runs of two models showed."""
+
+    difference: float = 0.0  # The largest, of any output.
+    magnitude: float = 0.0  # Of the original's largest output.
+    runs: int = 0
+    unreached: int | None = None  # A bound in the graph, which it cost too much to go beyond.
 
 
 def verify(original: ir.Model, folded: ir.Model, *, feeds: Feeds | None = None) -> float:
     """The largest difference between the outputs, or an `ArenaError` if it is too large.
 
     Floats may differ by 1e-4 (float16: 1e-2) of the output's largest magnitude, or of 1 if that
-    is less. All else must be equal. Without `feeds`, the inputs are seeded random numbers.
+    is less. All else must be equal. Without `feeds`, the inputs are seeded random numbers, of
+    lengths on both sides of each constant that the model compares or slices with. If it takes
+    too long to get there, a warning says so.
     """
     require_model(original)
     require_model(folded)
-    feeds, expected = _run(original, [feeds] if feeds else list(_guesses(original)), "the input")
-    _, found = _run(folded, [feeds], "the folded model")
-    if list(expected) != list(found):
-        raise ArenaError(f"verification failed: the outputs {[*expected]} became {[*found]}")
-    return max((_difference(name, expected[name], found[name]) for name in expected), default=0.0)
+    found = compare(serialize(original), serialize(folded), feeds)
+    if found.unreached:
+        warnings.warn(
+            f"lengths beyond {found.unreached:,} cost too much to verify: give some as `feeds`",
+            stacklevel=2,
+        )
+    return found.difference
+
+
+def compare(
+    original: Serialized, changed: Serialized, feeds: Feeds | None = None, *, lossy: bool = False
+) -> Comparison:
+    """`verify`, which uses its arguments up. If `lossy`, one run measures, and any size passes."""
+    _check_inputs(original[0].graph, changed[0].graph, fed=feeds or ())
+    inputs = None if feeds else Inputs(changed[0].graph)
+    pair = _Pair(original, changed, lossy=lossy)
+    if inputs is None:
+        pair.run(feeds or {})
+    elif (start := _first_accepted(pair, inputs)) is not None and not lossy:
+        pair.run(inputs.feeds(start, wide=True))
+        if start:
+            _climb(pair, inputs, start, bounds_in(original[0]) | bounds_in(changed[0]))
+    if not pair.found.runs:
+        raise ArenaError(
+            f"cannot verify: onnxruntime does not run the input on these inputs: {pair.refusal}. "
+            + _ASK
+        )
+    return pair.found
 
 
 def read_feeds(path: StrPath) -> Feeds:
@@ -54,112 +94,140 @@ def read_feeds(path: StrPath) -> Feeds:
         ) from None
 
 
-def _run(model: ir.Model, attempts: list[Feeds], what: str) -> tuple[Feeds, dict[str, Any]]:
-    """The first feeds that the model accepts, and its outputs. One session lives at a time."""
+def _check_inputs(original: onnx.GraphProto, changed: onnx.GraphProto, fed: Iterable[str]) -> None:
+    """Only an input that became a constant may be gone, and then its value must be given."""
+    needed = {info.name for info in original.input} - {t.name for t in original.initializer}
+    if gone := sorted(needed.difference((info.name for info in changed.input), fed)):
+        raise ArenaError(f"cannot verify: the inputs {gone} are gone. {_ASK}")
+
+
+def _first_accepted(pair: _Pair, inputs: Inputs) -> Lengths | None:
+    tried: list[Lengths] = []
+    for lengths in inputs.starts():
+        if lengths not in tried and inputs.fits(lengths):
+            tried.append(lengths)
+            if pair.run(inputs.feeds(lengths)):
+                return lengths
+    return None
+
+
+def _climb(pair: _Pair, inputs: Inputs, start: Lengths, bounds: set[int]) -> None:
+    tried, longest = [start], 0
+    for climb in inputs.climbs(start, bounds):
+        for lengths in (each for each in climb if each not in tried):
+            if not inputs.fits(lengths):
+                break
+            tried.append(lengths)
+            longest = max(longest, *lengths.values())
+            before = _spent()
+            pair.run(inputs.feeds(lengths))
+            if (_spent() - before > (_COSTLY_SECONDS, _COSTLY_BYTES)).any():
+                break
+    pair.found.unreached = min((bound for bound in bounds if bound >= longest), default=None)
+
+
+def _spent() -> Any:
+    """The CPU time and the peak memory of the process so far."""
+    usage, unit = resource.getrusage(resource.RUSAGE_SELF), 1 if sys.platform == "darwin" else 1024
+    return np.array([usage.ru_utime + usage.ru_stime, usage.ru_maxrss * unit])
+
+
+class _Pair:
+    """The sessions of both models, and what their runs have shown."""
+
+    def __init__(self, original: Serialized, changed: Serialized, *, lossy: bool) -> None:
+        self.found = Comparison()
+        self.refusal = ""  # Why the original did not run, the first time.
+        self._lossy = lossy
+        self._is_random = _seed(original[0]) | _seed(changed[0])
+        self._original = _session(original, "the input")
+        self._changed = _session(changed, "the folded model")
+        self._inputs = {info.name for info in changed[0].graph.input}
+        before, self._outputs = ([v.name for v in m.graph.output] for m, _ in (original, changed))
+        if before != self._outputs:
+            raise ArenaError(f"verification failed: the outputs {before} became {self._outputs}")
+
+    def run(self, feeds: Feeds) -> bool:
+        """Compare the outputs. False if the original does not accept these inputs."""
+        try:
+            expected = self._original.run(None, feeds)
+        except Exception as error:  # onnxruntime's errors have no base of their own.
+            self.refusal = self.refusal or " ".join(str(error).split())
+            if self._is_random:  # It may have drawn numbers. This call starts a session anew.
+                for session in self._original, self._changed:
+                    session.set_providers(session.get_providers())
+            return False
+        shapes = {name: [*np.shape(v)] for name, v in feeds.items() if isinstance(v, np.ndarray)}
+        where = f"with inputs of the shapes {dict([*shapes.items()][:4])}"
+        try:
+            found = self._changed.run(None, {k: v for k, v in feeds.items() if k in self._inputs})
+        except Exception as error:
+            cause = " ".join(str(error).split())
+            raise ArenaError(
+                f"verification failed: onnxruntime does not run the folded model {where}: {cause}"
+            ) from error
+        for name, before, after in zip(self._outputs, expected, found, strict=True):
+            if mismatch := self._mismatch(before, after):
+                raise ArenaError(f"verification failed: output {name!r} {mismatch}, {where}")
+        self.found.runs += 1
+        return True
+
+    def _mismatch(self, expected: Any, found: Any) -> str | None:
+        """What is wrong with an output. A difference that is allowed is recorded."""
+        if isinstance(expected, dict) and isinstance(found, dict) and {*expected} == {*found}:
+            expected, found = list(expected.values()), [found[key] for key in expected]
+        if isinstance(expected, list) and isinstance(found, list):
+            if len(expected) != len(found):
+                return f"has {len(found)} elements instead of {len(expected)}"
+            return next(filter(None, map(self._mismatch, expected, found)), None)
+        expected, found = np.asarray(expected), np.asarray(found)
+        if (expected.dtype, expected.shape) != (found.dtype, found.shape):
+            return f"is {found.dtype}{[*found.shape]}, not {expected.dtype}{[*expected.shape]}"
+        if expected.dtype.kind not in "fc":
+            return None if self._lossy or np.array_equal(expected, found) else "has other values"
+        finite = np.isfinite(expected)
+        if not np.array_equal(expected[~finite], found[~finite], equal_nan=True):
+            return "has other infinities or NaNs"
+        magnitude = float(np.max(np.abs(expected), where=finite, initial=0))
+        with np.errstate(all="ignore"):
+            difference = float(np.max(np.abs(expected - found), where=finite, initial=0))
+        tolerance = _HALF_TOLERANCE if expected.dtype == np.float16 else _TOLERANCE
+        allowed = tolerance * max(1, magnitude)
+        if not (np.isfinite(difference) if self._lossy else difference <= allowed):
+            return f"differs by {difference:.3g}, and {allowed:.3g} is allowed"
+        self.found.difference = max(self.found.difference, difference)
+        self.found.magnitude = max(self.found.magnitude, magnitude)
+        return None
+
+
+def _session(model: Serialized, what: str) -> Any:
     import onnxruntime
 
     def as_written(options: onnxruntime.SessionOptions) -> None:
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
         options.log_severity_level = 4
-        # The session runs once, so threads that wait for more work would only burn a core.
+        # Each run has other shapes, so memory that is kept from it would only add up.
+        options.enable_cpu_mem_arena = options.enable_mem_pattern = False
+        # Threads that wait for more work would only take a core from the other session.
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
 
-    proto, weights = serialize(model)
-    _seed(proto)
     try:
-        session = session_of(proto, weights, configure=as_written)
+        return session_of(*model, configure=as_written)
     except (ArenaError, MemoryError, OSError):
         raise
-    except Exception as error:  # onnxruntime's errors have no base of their own.
+    except Exception as error:
         raise ArenaError(f"cannot verify: onnxruntime does not load {what}: {error}") from error
-    names = [output.name for output in session.get_outputs()]
-    failures = []
-    for feeds in attempts:
-        try:
-            return feeds, dict(zip(names, session.run(None, feeds), strict=True))
-        except Exception as error:
-            failures.append(" ".join(str(error).split()))
-    raise ArenaError(
-        f"cannot verify: onnxruntime does not run {what} on these inputs: {failures[0]}. "
-        "Give real ones as `feeds`, or with --inputs."
-    )
 
 
-def _seed(proto: onnx.ModelProto) -> None:
-    """Make both models draw the same random numbers."""
+def _seed(proto: onnx.ModelProto) -> bool:
+    """Make both models draw the same random numbers. Tells whether this one draws any."""
+    draws = False
     for node in walk(proto):
         if not isinstance(node, onnx.NodeProto) or node.domain:
             continue
         trains = node.op_type == "Dropout" and len(node.input) == 3
-        if (trains or node.op_type in _RANDOM) and all(a.name != "seed" for a in node.attribute):
-            node.attribute.append(onnx.helper.make_attribute("seed", 1 if trains else 1.0))
-
-
-def _guesses(model: ir.Model) -> Iterator[Feeds]:
-    inputs = [value for value in model.graph.inputs if not value.is_initializer()]
-    for value in inputs:
-        if not isinstance(value.type, ir.TensorType) or value.shape is None:
-            raise ArenaError(
-                f"cannot verify: input {value.name!r} is no tensor of a known rank. "
-                "Give real inputs as `feeds`, or with --inputs."
-            )
-    generator = np.random.default_rng(0)
-    tried = []
-    for first, other in _GUESSES:
-        named: dict[object, int] = {}
-        shapes = [_shape(value, first, other, named) for value in inputs]
-        if shapes not in tried:
-            tried.append(shapes)
-            yield {
-                str(value.name): _random(generator, value, shape)
-                for value, shape in zip(inputs, shapes, strict=True)
-            }
-
-
-def _shape(value: ir.Value, first: int, other: int, named: dict[object, int]) -> list[int]:
-    shape, free = [], 1
-    for axis, dim in enumerate(value.shape or ()):
-        if not isinstance(dim, int) or dim < 0:
-            size = first if axis == 0 else other if free * other <= _MOST_FREE_ELEMENTS else 1
-            name = getattr(dim, "value", None)
-            dim = named.setdefault(name, size) if name else size
-            free *= dim
-        shape.append(dim)
-    return shape
-
-
-def _random(generator: np.random.Generator, value: ir.Value, shape: list[int]) -> NDArray[Any]:
-    assert value.dtype is not None
-    if value.dtype.is_floating_point():
-        return generator.uniform(0, 1, shape).astype(value.dtype.numpy())
-    # Zeros and ones are valid as token ids, masks and flags. A length or a count needs the one.
-    numbers = generator.integers(0 if math.prod(shape) > 2 else 1, 2, shape)
-    return numbers.astype(str if value.dtype == ir.DataType.STRING else value.dtype.numpy())
-
-
-def _difference(name: str, expected: Any, found: Any) -> float:
-    def fail(how: str) -> ArenaError:
-        return ArenaError(f"verification failed: output {name!r} {how}")
-
-    if isinstance(expected, dict) and isinstance(found, dict) and expected.keys() == found.keys():
-        expected, found = list(expected.values()), [found[key] for key in expected]
-    if isinstance(expected, list) and isinstance(found, list):
-        if len(expected) != len(found):
-            raise fail(f"has {len(found)} elements instead of {len(expected)}")
-        return max(map(_difference, [name] * len(found), expected, found), default=0.0)
-    expected, found = np.asarray(expected), np.asarray(found)
-    if (expected.dtype, expected.shape) != (found.dtype, found.shape):
-        raise fail(f"is {found.dtype}{[*found.shape]}, not {expected.dtype}{[*expected.shape]}")
-    if expected.dtype.kind not in "fc":
-        if not np.array_equal(expected, found):
-            raise fail("has other values")
-        return 0.0
-    finite = np.isfinite(expected)
-    if not np.array_equal(expected[~finite], found[~finite], equal_nan=True):
-        raise fail("has other infinities or NaNs")
-    tolerance = _HALF_TOLERANCE if expected.dtype == np.float16 else _TOLERANCE
-    allowed = tolerance * float(np.abs(expected[finite]).max(initial=1))
-    difference = float(np.abs(expected[finite] - found[finite]).max(initial=0))
-    if not difference <= allowed:
-        raise fail(f"differs by {difference:.3g}, and {allowed:.3g} is allowed")
-    return difference
+        if trains or node.op_type in _RANDOM:
+            draws = True
+            if all(attribute.name != "seed" for attribute in node.attribute):
+                node.attribute.append(onnx.helper.make_attribute("seed", 1 if trains else 1.0))
+    return draws
