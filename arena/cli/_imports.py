@@ -11,10 +11,10 @@ def import_onnx() -> None:
     It would walk those objects many times as they are made, and again at exit: a quarter of the
     command's time.
     """
-    if "arena.onnx" not in sys.modules:
+    if "arena.onnx._model" not in sys.modules:
         gc.disable()
         try:
-            importlib.import_module("arena.onnx")
+            importlib.import_module("arena.onnx._model")
             gc.freeze()
         finally:
             gc.enable()

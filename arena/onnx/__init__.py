@@ -1,22 +1,37 @@
-"""The ONNX host: load, fold, save and run models whose weights are blobs."""
+"""The ONNX host: load, fold, save and run models whose weights are blobs.
 
-import copyreg
+Each name is imported when it is first used, so that a program pays only for the libraries that
+its own calls need.
+"""
 
-import onnx_ir
+import importlib
+from typing import TYPE_CHECKING, Any
 
-import arena
-from arena.onnx._fold import fold
-from arena.onnx._load import load
-from arena.onnx._model import constants, reduce_model, tensors_of
-from arena.onnx._save import save
-from arena.onnx._session import session
-from arena.onnx._tensor import BlobTensor
-from arena.onnx._verify import verify
+if TYPE_CHECKING:
+    from arena.onnx._fold import fold
+    from arena.onnx._model import BlobTensor, constants, load, save
+    from arena.onnx._session import session
+    from arena.onnx._verify import verify
 
 __all__ = ["BlobTensor", "constants", "fold", "load", "save", "session", "verify"]
 
-arena.register_tracer(onnx_ir.Model, tensors_of)
-arena.register_tracer(onnx_ir.Function, tensors_of)
-arena.register_tracer(onnx_ir.Graph, tensors_of)
-arena.register_tracer(BlobTensor, lambda tensor: (tensor.blob,))
-copyreg.pickle(onnx_ir.Model, reduce_model)
+_MODULES = {
+    "BlobTensor": "_model",
+    "constants": "_model",
+    "fold": "_fold",
+    "load": "_model",
+    "save": "_model",
+    "session": "_session",
+    "verify": "_verify",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    found = globals()[name] = getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)
+    return found
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

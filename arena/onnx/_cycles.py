@@ -8,12 +8,6 @@ import contextlib
 import gc
 from collections.abc import Iterator
 
-# A full collection costs as much as loading a thousand nodes, so both have to add up first.
-_LEAST_GRAPHS = 4
-_LEAST_PARTS = 1000
-
-_graphs = _parts = 0
-
 
 @contextlib.contextmanager
 def paused() -> Iterator[None]:
@@ -28,10 +22,10 @@ def paused() -> Iterator[None]:
         gc.enable()
 
 
-def count_graph(parts: int) -> None:
-    """Note a new graph of so many nodes and tensors, and now and then free the dropped ones."""
-    global _graphs, _parts
-    _graphs, _parts = _graphs + 1, _parts + parts
-    if _graphs >= _LEAST_GRAPHS and _parts >= _LEAST_PARTS and gc.isenabled():
-        _graphs = _parts = 0
-        gc.collect()
+def collect_young() -> None:
+    """Free a graph that was dropped while young, at a cost that does not grow with the process.
+
+    It also counts towards a full collection, which Python then runs when that is worth its cost.
+    """
+    if gc.isenabled():
+        gc.collect(1)

@@ -9,8 +9,8 @@ import onnx_ir as ir
 
 from arena._host.duplicates import originals
 from arena.onnx._fold import fold
-from arena.onnx._model import constant_values
-from arena.onnx._tensor import BlobTensor
+from arena.onnx._model.contents import constant_values
+from arena.onnx._model.tensor import BlobTensor
 
 _LARGEST = 10
 

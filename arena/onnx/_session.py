@@ -10,8 +10,8 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from arena.onnx._model import require_model
-from arena.onnx._serde import Weight, embed, serialize, walk
+from arena.onnx._io.message import Weight, embed, walk
+from arena.onnx._model import require_model, serialize
 
 if TYPE_CHECKING:
     import onnxruntime

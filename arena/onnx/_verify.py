@@ -15,8 +15,8 @@ import onnx
 
 from arena import ArenaError, FormatError
 from arena._host.files import StrPath
-from arena.onnx._model import require_model
-from arena.onnx._serde import Weight, serialize, walk
+from arena.onnx._io.message import Weight, walk
+from arena.onnx._model import require_model, serialize
 from arena.onnx._session import session_of
 from arena.onnx._verify_inputs import Feeds, Inputs, Lengths, bounds_in
 

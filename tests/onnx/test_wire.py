@@ -9,7 +9,8 @@ from google.protobuf.message import DecodeError
 from onnx import TensorProto, helper
 
 import arena
-from arena.onnx import _wire, load, save
+from arena.onnx import load, save
+from arena.onnx._io import wire
 from tests.onnx.builders import holding, tensor, weights, weights_everywhere
 
 ROUNDS = int(os.environ.get("ARENA_FUZZ_ROUNDS", "3000"))
@@ -44,15 +45,15 @@ def reencode(message, rng):
             bodies = [
                 reencode(m, rng) for m in ([value] if hasattr(value, "ListFields") else value)
             ]
-            tag = _wire.varint(field.number << 3 | 2, rng.choice([1, 1, 3]))
+            tag = wire.varint(field.number << 3 | 2, rng.choice([1, 1, 3]))
             fields.append(
-                b"".join(tag + _wire.varint(len(b), rng.randint(1, 5)) + b for b in bodies)
+                b"".join(tag + wire.varint(len(b), rng.randint(1, 5)) + b for b in bodies)
             )
         else:
             fields.append(type(message)(**{field.name: value}).SerializeToString())
     if rng.random() < 0.1:
-        lookalike = _wire.header(rng.choice([1, 5, 7, 9]), 300) + bytes(300)
-        fields.append(_wire.varint(99 << 3 | 3) + lookalike + _wire.varint(99 << 3 | 4))
+        lookalike = wire.header(rng.choice([1, 5, 7, 9]), 300) + bytes(300)
+        fields.append(wire.varint(99 << 3 | 3) + lookalike + wire.varint(99 << 3 | 4))
     rng.shuffle(fields)
     return b"".join(fields)
 
@@ -96,12 +97,12 @@ def test_the_scanner_agrees_with_protobuf():
         def rewritten(field, offset):
             """The same field in other bytes, so that every length around it has to change."""
             body = read(field.body, field.end)
-            head = _wire.varint(field.number << 3 | 2) + _wire.varint(len(body), 5)
+            head = wire.varint(field.number << 3 | 2) + wire.varint(len(body), 5)
             return [head, body], len(head) + len(body)
 
         try:
-            payloads = _wire.find_payloads(read, len(data), lambda kind, field: True)
-            found = parsed(b"".join(_wire.splice(read, len(data), payloads, rewritten)))
+            payloads = wire.find_payloads(read, len(data), lambda kind, field: True)
+            found = parsed(b"".join(wire.splice(read, len(data), payloads, rewritten)))
         except arena.FormatError:
             payloads, found = [], None
         assert found == parsed(data), f"seed {seed}"

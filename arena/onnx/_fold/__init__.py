@@ -1,11 +1,11 @@
 """The ONNX folder.
 
-`reader` makes a light picture of the model (`graph`). In each round, `sweep` simplifies it and
+It works on the IR of `_graph`. In each round, `sweep` simplifies the graph and
 finds the constant nodes, and `expression` judges and computes them (`evaluate`). Then `fuse`
 folds scales into weights. All that is one speculation, and the model is not touched until it is
-committed and `writer` makes every edit at once.
+committed and a writer makes every edit at once.
 """
 
-from arena.onnx._fold.driver import fold
+from arena.onnx._fold.driver import fold, fold_program
 
-__all__ = ["fold"]
+__all__ = ["fold", "fold_program"]

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from arena.onnx._fold import activations
-from arena.onnx._fold.data import FLOATS, Data, Type, everywhere, type_of
+from arena.onnx._graph.data import FLOATS, Data, Type, everywhere, type_of
 
 TYPES = FLOATS | {Type.BOOL} | {t for t in Type if t.is_integer() and t.bitwidth >= 8}
 

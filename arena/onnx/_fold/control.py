@@ -14,10 +14,9 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from arena._host.folding import Refusal
-from arena.onnx._fold.data import SMALL, Array, Data, read
-from arena.onnx._fold.graph import Body, Op, Reference, Value, schema_of
+from arena.onnx._graph.data import SMALL, Array, Data, read
+from arena.onnx._graph.ir import Body, Op, Reference, Value, declared_shape, schema_of
 from arena.onnx._fold.layout import ints, split
-from arena.onnx._fold.shapes import declared_shape
 
 Step: TypeAlias = Callable[[Op, Sequence[Data], "Frame"], list[Data]]
 Run: TypeAlias = Callable[[Body, Sequence[Data]], list[Data]]
@@ -84,7 +83,7 @@ def _if(run: Run, op: Op, condition: Data) -> list[Data]:
 
 
 def _declared_scalar(value: Value) -> tuple[int, ...]:
-    return (1,) * len(declared_shape(value.source) or ())
+    return (1,) * len(declared_shape(value) or ())
 
 
 def _loop(run: Run, op: Op, trips: Data, condition: Data = None, *state: Data) -> list[Data]:

@@ -2,34 +2,32 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from collections.abc import Callable
+from typing import TYPE_CHECKING
 
-import numpy as np
-import onnx_ir as ir
-
-import arena
 from arena._host.files import Progress
 from arena._host.folding import FoldPolicy, FoldReport, Judge, Left
-from arena.onnx import _cycles, _extras
+from arena._host.transaction import transaction
 from arena.onnx._fold.evaluate import Evaluator
 from arena.onnx._fold.expression import Expression, expressions
 from arena.onnx._fold.fuse import fuse, would_fuse
-from arena.onnx._fold.graph import Op
 from arena.onnx._fold.merge import merge_constants
-from arena.onnx._fold.reader import Program, Unsorted
 from arena.onnx._fold.shapes import Inference
 from arena.onnx._fold.sweep import Sweep
-from arena.onnx._fold.writer import Writer, uninterrupted
-from arena.onnx._model import context_of, origin_of
+from arena.onnx._graph.editing import editing
+from arena.onnx._graph.ir import Body
+from arena.onnx._graph.names import separate_interfaces
+from arena.onnx._graph.program import Program
+
+if TYPE_CHECKING:
+    import onnx_ir as ir
 
 # A round follows another only when shapes or subgraphs may depend on what that one computed.
 _MAX_ROUNDS = 16
 
-_TRAINING = "ai.onnx.preview.training"
 _TRAINS = "it is made for training, which updates its weights and refers to its values by name"
 
 
-@_cycles.paused()
 def fold(
     model: ir.Model, policy: FoldPolicy | None = None, *, progress: Progress | None = None
 ) -> FoldReport:
@@ -42,65 +40,94 @@ def fold(
     Takes time in proportion to the nodes, and to the weights that arithmetic is done on.
     `progress(done, total)` counts nodes.
     """
-    ctx = context_of(model)
-    skipped = Judge(policy, 0).policy.skip
-    with ctx.speculate() as checkpoint, np.errstate(all="ignore"):
-        program = _read(ctx, model, keep_constant_nodes="Constant" in skipped)
-        before = Counter(node.op_type for node in program.nodes)
-        report = FoldReport(nodes_before=before.total(), bytes_before=_stored_bytes(program))
-        if ("Gradient" in before and _TRAINING in model.opset_imports) or (
-            _extras.has_training_info(model.graph)
-        ):
-            report.nodes_after, report.bytes_after = report.nodes_before, report.bytes_before
-            report.left = [Left("model", model.graph.name or "", "unsupported", _TRAINS)]
-            program.let_go()
-            return report
-        judge = Judge(policy, report.bytes_before)
-        done, total = 0, report.nodes_before
+    with editing(model, policy) as program:
+        return fold_program(program, policy, progress)
+
+
+def fold_program(
+    program: Program,
+    policy: FoldPolicy | None = None,
+    progress: Progress | None = None,
+    *,
+    inference: Inference | None = None,
+) -> FoldReport:
+    """The fold as a pass. It may run between other passes, and more than once."""
+    before = program.node_counts
+    report = FoldReport(nodes_before=before.total(), bytes_before=program.bytes_read)
+    judge = Judge(policy, report.bytes_before)
+    if program.is_for_training:
+        report.nodes_after, report.bytes_after = report.nodes_before, report.bytes_before
+        report.left = [Left("model", program.main.graph.name or "", "unsupported", _TRAINS)]
+        return report
+    done, total = 0, report.nodes_before
+    with transaction(program.ctx, progress) as change:
 
         def advance() -> None:
             nonlocal done
             if progress and done < total - 1:
                 done += 1
-                progress(done, total)
+                change.progress(done, total)
 
-        evaluate = Evaluator(ctx, judge, Inference())
-        program.prune()
-        for _ in range(_MAX_ROUNDS):
-            for root in program.roots:
-                Sweep(root, evaluate, advance).run()
-            program.prune()
-            again = False
-            for body in program.bodies():
-                for ops in expressions(body):
-                    again |= Expression(ops, evaluate, advance).fold()
-            program.prune()
-            if not again:
-                break
-        for body in program.bodies():
-            fuse(body, ctx, judge)
-            merge_constants(body, only_small=True)
-        program.prune()
-        if progress:
-            progress(total, total)
-        writer = Writer(program)
-        ctx.commit(checkpoint)
-    uninterrupted(writer.write)
+        _run_passes(program, Evaluator(program.ctx, judge, inference or Inference()), advance)
+        change.progress(total, total)
+        change.commit(lambda: None)
 
-    bodies = program.bodies()
-    after = Counter(node.op_type for body in bodies for node in body.graph)
+    after = program.node_counts = program.count_nodes()
     report.folded = before - after
-    report.left = _left([op for body in bodies for op in body.ops], program)
-    report.nodes_after, report.bytes_after = after.total(), _stored_bytes(program)
-    program.let_go()
+    if report.folded:
+        for body in program.bodies():
+            _withdraw_false_lengths(body, is_main=body is program.main)
+    report.left = _left(program)
+    report.nodes_after = after.total()
+    report.bytes_after = program.bytes_read = program.stored_bytes()
     return report
 
 
-def _left(ops: list[Op], program: Program) -> list[Left]:
+def _run_passes(program: Program, evaluate: Evaluator, advance: Callable[[], None]) -> None:
+    program.prune()
+    for _ in range(_MAX_ROUNDS):
+        for root in program.roots:
+            Sweep(root, evaluate, advance).run()
+        program.prune()
+        again = False
+        for body in program.bodies():
+            for ops in expressions(body):
+                again |= Expression(ops, evaluate, advance).fold()
+        program.prune()
+        if not again:
+            break
+    for body in program.bodies():
+        fuse(body, program.ctx, evaluate.judge)
+        merge_constants(body, only_small=True)
+    program.prune()
+    separate_interfaces(program)
+
+
+def _withdraw_false_lengths(body: Body, *, is_main: bool) -> None:
+    """onnx's checker sees more of a folded model's shapes, and refuses any that was declared wrong.
+
+    The commonest is -1 for a length that varies.
+    """
+    results = (value for op in body.ops for value in op.outputs)
+    for value in (*results, *(value for value in body.constants if value.is_output)):
+        if not (value and value.declared and (dims := value.declared.shape) is not None):
+            continue
+        shape = value.shape
+        if shape is None:
+            if is_main or not value.is_output:
+                value.declare(tuple(None if type(d) is int and d < 0 else d for d in dims))
+        elif len(shape) != len(dims):
+            value.declare((None,) * len(shape))
+        elif shape != dims:
+            pairs = zip(dims, shape, strict=True)
+            value.declare(tuple(None if type(d) is type(n) is int and d != n else d for d, n in pairs))
+
+
+def _left(program: Program) -> list[Left]:
     """The refusals, and the folds that only a default's being an input stood in the way of."""
-    defaults = {v for v in program.main.inputs if v.source and v.source.is_initializer()}
+    defaults = {*program.main.overridable}
     left = []
-    for op in ops:
+    for op in (op for body in program.bodies() for op in body.ops):
         if op.refusal:
             left.append(op.refusal.of(op.type, op.name))
         elif defaults and op.schema:
@@ -109,41 +136,3 @@ def _left(ops: list[Op], program: Program) -> list[Left]:
                 detail = f"{open_[0].name!r} is also an input, so a caller may override it"
                 left.append(Left(op.type, op.name, "overridable", detail))
     return left
-
-
-def _read(ctx: arena.Context, model: ir.Model, *, keep_constant_nodes: bool) -> Program:
-    try:
-        return _read_sorted(ctx, model, keep_constant_nodes=keep_constant_nodes)
-    except arena.FormatError as error:
-        origin = origin_of(model)
-        raise arena.FormatError(f"{origin.path}: {error}" if origin else error) from None
-
-
-def _read_sorted(ctx: arena.Context, model: ir.Model, *, keep_constant_nodes: bool) -> Program:
-    try:
-        return Program(ctx, model, keep_constant_nodes=keep_constant_nodes)
-    except Unsorted:
-        pass
-
-    def sort() -> None:
-        for graph in (model.graph, *(function.graph for function in model.functions.values())):
-            graph.sort()
-
-    try:
-        uninterrupted(sort)
-        return Program(ctx, model, keep_constant_nodes=keep_constant_nodes)
-    except arena.ArenaError:
-        raise
-    except (ValueError, Unsorted):
-        raise arena.FormatError(
-            "the model's nodes read from each other in a cycle, or from a node that it has not"
-        ) from None
-
-
-def _stored_bytes(program: Program) -> int:
-    bodies = program.bodies()
-    defaults = (
-        value.source.const_value for body in bodies for value in body.inputs if value.source
-    )
-    constants = sum(value.nbytes or 0 for body in bodies for value in body.constants)
-    return constants + sum(tensor.nbytes for tensor in defaults if tensor is not None)

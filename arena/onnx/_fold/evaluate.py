@@ -15,7 +15,7 @@ import numpy as np
 import arena
 from arena._host.folding import Judge, Refusal
 from arena.onnx._fold import arithmetic, control, cost, layout, libraries, reduction
-from arena.onnx._fold.data import (
+from arena.onnx._graph.data import (
     BLOCK,
     SMALL,
     Array,
@@ -30,12 +30,12 @@ from arena.onnx._fold.data import (
     read,
     row_blocks,
     to_blob,
-    to_tensor,
+    Packed,
+    literal,
+    pack,
 )
-from arena.onnx._fold.graph import Body, Op, Value
-from arena.onnx._fold.reader import literal
+from arena.onnx._graph.ir import Body, Op, Value
 from arena.onnx._fold.shapes import Facts, Inference
-from arena.onnx._tensor import BlobTensor
 
 # What the folder's own overheads are worth in steps, so that the limit bounds the time of a loop.
 _STEPS_PER_NODE = 1 << 17
@@ -131,9 +131,9 @@ class Evaluator:
         tensors = [describe(x) for x in operands if x is not None]
         if len(shapes) < len(facts):
             self._check_unsized(op, facts)
-        is_packed = op.kind in _RESHAPES and type(operands[0]) is BlobTensor
+        is_packed = op.kind in _RESHAPES and type(operands[0]) is Packed
         if is_packed and shapes and math.prod(shapes[0]) == operands[0].size:
-            return [BlobTensor(operands[0].blob, dtype=operands[0].dtype, shape=shapes[0])]
+            return [Packed(operands[0].blob, operands[0].dtype, shapes[0])]
         nbytes = sum(bytes_for(*pair) for pair in tensors)
         nbytes += sum(
             bytes_for(t or Type.INT64, s) for (t, _), s in zip(facts, shapes, strict=False)
@@ -251,7 +251,7 @@ class Evaluator:
             return read(x)
         is_temporary = isinstance(x, np.ndarray) and 0 not in x.strides
         with self.ctx.reserve(x.nbytes) if is_temporary else contextlib.nullcontext():
-            return to_tensor(self.ctx, x) if bits_of(dtype) < 8 else to_blob(self.ctx, x)
+            return pack(self.ctx, x) if bits_of(dtype) < 8 else to_blob(self.ctx, x)
 
 
 def _array(x: Data) -> Array | None:

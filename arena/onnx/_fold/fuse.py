@@ -8,8 +8,8 @@ import numpy as np
 
 import arena
 from arena._host.folding import Judge, Refusal
-from arena.onnx._fold.data import FLOATS, Array, Data, Type, bytes_of, is_finite, read, to_blob
-from arena.onnx._fold.graph import TINY, Body, Op, Value
+from arena.onnx._graph.data import FLOATS, Array, Data, Type, bytes_of, is_finite, read, to_blob
+from arena.onnx._graph.ir import TINY, Body, Op, Value
 from arena.onnx._fold.rules import absorb_transposes
 from arena.onnx._fold.shapes import broadcast
 
@@ -112,12 +112,13 @@ def _fused(op: Op, ctx: arena.Context, judge: Judge) -> bool:
 def _take_over(x: Value, result: Value) -> None:
     """The layer's result now holds what `result` did, and so takes its name."""
     result.yield_to(x)
-    x.declared, x.uses = result.declared, result.uses
+    x.take_name_of(result)
+    x.uses = result.uses
 
 
 def _new(body: Body, data: Data, named_after: Value) -> Value:
-    value = Value(body).become(data)
-    value.declared, value.readers = named_after.declared, 1
+    value = Value(body, named_after.name).become(data)
+    value.readers = 1
     return value
 
 

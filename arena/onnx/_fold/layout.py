@@ -15,7 +15,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 import arena
-from arena.onnx._fold.data import SMALL, Array, Data, read, row_blocks, to_blob
+from arena.onnx._graph.data import SMALL, Array, Data, read, row_blocks, to_blob
 
 
 def ints(given: Any) -> list[int]:

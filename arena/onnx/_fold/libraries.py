@@ -16,8 +16,8 @@ import numpy as np
 import onnx
 
 from arena._host.folding import Refusal
-from arena.onnx._fold.data import FLOATS, Array, Type, encoded, is_float, type_of
-from arena.onnx._fold.graph import Op, node_proto
+from arena.onnx._graph.data import FLOATS, Array, Type, encoded, is_float, type_of
+from arena.onnx._graph.ir import Op, node_proto
 
 _CHECKED_STEPS = 1 << 16
 

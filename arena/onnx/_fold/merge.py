@@ -6,8 +6,8 @@ import hashlib
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
-from arena.onnx._fold.data import Type, pieces, read
-from arena.onnx._fold.graph import Body, Value
+from arena.onnx._graph.data import Type, pieces, read
+from arena.onnx._graph.ir import Body, Value
 
 _SAMPLE = 16  # Elements. Weights that differ at all nearly always differ in the first few.
 

@@ -9,8 +9,8 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
 import arena
-from arena.onnx._fold.data import BLOCK, Array, Data, read, row_blocks
-from arena.onnx._fold.graph import Op
+from arena.onnx._graph.data import BLOCK, Array, Data, read, row_blocks
+from arena.onnx._graph.ir import Op
 from arena.onnx._fold.layout import ints
 
 _Term = Callable[[Array], Array]

@@ -11,8 +11,8 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from arena.onnx._fold.arithmetic import TYPES
-from arena.onnx._fold.data import FLOATS, Array, Type, is_float
-from arena.onnx._fold.graph import Dim, Op, Value
+from arena.onnx._graph.data import FLOATS, Array, Type, is_float
+from arena.onnx._graph.ir import Dim, Op, Value
 from arena.onnx._fold.shapes import entries
 
 Constant: TypeAlias = Callable[[Array], Value]

@@ -14,33 +14,16 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import onnx
-import onnx_ir as ir
 
-from arena.onnx._fold.data import Type
-from arena.onnx._fold.graph import Dim, Op, Shape, Value, attribute_key, node_proto
+from arena.onnx._graph.data import Type
+from arena.onnx._graph.ir import Dim, Op, Shape, Value, attribute_key, declared_shape, node_proto, unknown
 
 Facts: TypeAlias = tuple[Type | None, Shape | None]
 
 MAX_RANK = 64
 
-_unknowns = itertools.count()
 _ARITHMETIC = frozenset({"Add", "Sub", "Mul", "Div"})
 _READS_FLOATS = frozenset({"Resize", "Upsample", "Range", "OneHot"})
-
-
-def unknown() -> Dim:
-    return frozenset([next(_unknowns)])
-
-
-def declared_dtype(source: ir.Value | None) -> Type | None:
-    declared = None if source is None else source.type
-    return declared.dtype or None if type(declared) is ir.TensorType else None
-
-
-def declared_shape(source: ir.Value | None) -> Shape | None:
-    if source is None or source.shape is None or declared_dtype(source) is None:
-        return None
-    return tuple(d if isinstance(d, int) and d >= 0 else unknown() for d in source.shape)
 
 
 def entries(value: Value | None) -> list[Dim | None] | None:
@@ -188,7 +171,7 @@ def _believed(op: Op, value: Value | None) -> Shape | None:
     A model whose inputs were made dynamic afterwards still declares the old lengths. So beside a
     dynamic input, it must admit to being dynamic, and is not believed on what may be the batch.
     """
-    shape = None if value is None or op.schema else declared_shape(value.source)
+    shape = None if value is None or op.schema else declared_shape(value)
     if shape is None or all(v.static_shape is not None for v in op.reads):
         return shape
     is_stale = frozenset not in map(type, shape)

@@ -13,9 +13,9 @@ import numpy as np
 from arena._host.folding import Refusal
 from arena.onnx._fold.calls import annotate_call
 from arena.onnx._fold.content import content_of
-from arena.onnx._fold.data import Array, Type
+from arena.onnx._graph.data import Array, Type
 from arena.onnx._fold.evaluate import Evaluator
-from arena.onnx._fold.graph import TINY, Body, Op, Reference, Value, attribute_key
+from arena.onnx._graph.ir import TINY, Body, Op, Reference, Value, attribute_key
 from arena.onnx._fold.merge import merge_constants, small_key
 from arena.onnx._fold.rules import RULES
 
@@ -168,8 +168,6 @@ class Sweep:
 
     def _inline(self, op: Op, branch: Body) -> list[Op]:
         """The nodes that take the place of an If."""
-        for value in (*branch.constants, *(v for inner in branch.ops for v in inner.results)):
-            value.body, value.is_output = self._body, False
-        self._body.constants += branch.constants
+        self._body.absorb(branch)
         pairs = zip(branch.outputs, op.outputs, strict=True)
         return [*branch.ops, *(Op("Identity", [a], [b], op.opset) for a, b in pairs if b)]

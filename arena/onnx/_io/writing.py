@@ -7,15 +7,14 @@ import errno
 import os
 import re
 import shutil
+from collections.abc import Sequence
 from pathlib import Path
 
 import onnx
-import onnx_ir as ir
 
 from arena._host.files import Piece, Progress, StrPath, replacing, write_pieces
-from arena.onnx import _wire
-from arena.onnx._model import Origin, origin_of
-from arena.onnx._serde import Weight, embed, serialize
+from arena.onnx._io import wire
+from arena.onnx._io.message import Serialized, Weight, embed, walk
 
 # Padding stays under 1% of a weight, which is why a smaller one gets less of it.
 _CACHE_LINE, _CACHE_LINE_FROM = 64, 8 * 1024
@@ -24,57 +23,49 @@ _INLINE_OVERHEAD = 128  # At most, for each weight: its header, padding and long
 _DATA_TYPE_TAG = b"\x10"
 
 
-def save(
-    model: ir.Model,
+def write(
+    model: Serialized,
     path: StrPath,
+    sources: Sequence[Path],
     *,
     external_data: bool | None = None,
     progress: Progress | None = None,
 ) -> tuple[Path, ...]:
-    """Write `model` to `path`, and return the files written. Memory does not grow with weights.
-
-    The weights go to `NAME.data` beside the model if `external_data` is true. By default they
-    do if the loaded file's were external, or if the model is over 2 GiB. `path` may be the file
-    that the model came from. If the call fails or is killed, the old model or the new one is
-    there, whole. `progress(done, total)` counts bytes.
-    """
-    origin = origin_of(model)
+    """Save a model that was read from `sources`: a file and its data files, or none."""
     if os.fspath(path).endswith(os.sep):  # Path would drop the slash, and a file would be made.
         raise IsADirectoryError(errno.EISDIR, "Is a folder: name a file to write", os.fspath(path))
     path = Path(path)
-    proto, weights = serialize(model)
+    proto, weights = model
     inline_size = proto.ByteSize() + sum(weight.nbytes + _INLINE_OVERHEAD for weight in weights)
     if external_data is None:
-        external_data = inline_size > _wire.MAX_SIZE or bool(origin and origin.data_files)
+        external_data = inline_size > wire.MAX_SIZE or len(sources) > 1
     if external_data:
         data_path = Path(f"{path}.data")
-        _spare_source(origin, path, data_path)
+        _spare_source(sources, path, data_path)
         _save_external(proto, weights, path, data_path, progress)
         return path, data_path
-    if inline_size > _wire.MAX_SIZE:
+    if inline_size > wire.MAX_SIZE:
         raise ValueError(f"{path}: the model is over 2 GiB, so it needs external data")
-    _spare_source(origin, path, path)
+    _spare_source(sources, path, path)
     with replacing(path) as (file,):
         write_pieces(file, _inline_pieces(proto, weights), progress)
     return (path,)
 
 
-def _spare_source(origin: Origin | None, path: Path, data_path: Path) -> None:
+def _spare_source(sources: Sequence[Path], path: Path, data_path: Path) -> None:
     """Refuse to replace a file of the model that was loaded, unless that model is replaced too."""
-    if origin is None or not origin.path.exists() or origin.path.resolve() == path.resolve():
+    if not sources or not sources[0].exists() or sources[0].resolve() == path.resolve():
         return
     for file in path, data_path:
         # A link is replaced and what it points to stays, so the last part is not resolved.
-        if file.parent.resolve() / file.name in {origin.path.resolve(), *origin.data_files}:
-            raise ValueError(f"{file} is part of the model {origin.path}. Choose another name.")
+        if file.parent.resolve() / file.name in {source.resolve() for source in sources}:
+            raise ValueError(f"{file} is part of the model {sources[0]}. Choose another name.")
 
 
 def _inline_pieces(proto: onnx.ModelProto, weights: list[Weight]) -> list[Piece]:
     """Each large weight is serialised as a placeholder, which the scanner then finds again."""
     secret = os.urandom(16)
-    embed(weight for weight in weights if weight.small)
-    large = [weight for weight in weights if not weight.small]
-    placed = {secret + index.to_bytes(8): weight for index, weight in enumerate(large)}
+    placed = {secret + index.to_bytes(8): weight for index, weight in enumerate(weights)}
     for placeholder, weight in placed.items():
         weight.message.raw_data = placeholder
     skeleton = proto.SerializeToString()
@@ -82,26 +73,26 @@ def _inline_pieces(proto: onnx.ModelProto, weights: list[Weight]) -> list[Piece]
     def read(start: int, end: int) -> bytes:
         return skeleton[start:end]
 
-    def holds_placeholder(kind: str, field: _wire.Field) -> bool:
+    def holds_placeholder(kind: str, field: wire.Field) -> bool:
         return skeleton.find(secret, field.body, field.end) >= 0
 
-    def splice_in(field: _wire.Field, offset: int) -> tuple[list[Piece], int]:
+    def splice_in(field: wire.Field, offset: int) -> tuple[list[Piece], int]:
         weight = placed[read(field.body, field.end)]
-        head = _wire.header(_wire.RAW_DATA, weight.nbytes)
+        head = wire.header(wire.RAW_DATA, weight.nbytes)
         if weight.nbytes >= _CACHE_LINE_FROM:
             head = _padding(-(offset + len(head)) % _CACHE_LINE, weight.message) + head
         return [head, weight.data], len(head) + weight.nbytes
 
-    payloads = _wire.find_payloads(read, len(skeleton), holds_placeholder)
+    payloads = wire.find_payloads(read, len(skeleton), holds_placeholder)
     assert len(payloads) == len(placed)
-    return _joined(_wire.splice(read, len(skeleton), payloads, splice_in))
+    return _joined(wire.splice(read, len(skeleton), payloads, splice_in))
 
 
 def _padding(size: int, tensor: onnx.TensorProto) -> bytes:
     """Bytes that change nothing for any parser: the tensor's type, said again and again."""
     if size == 1:
         size += _CACHE_LINE
-    two, three = (_DATA_TYPE_TAG + _wire.varint(tensor.data_type, width) for width in (1, 2))
+    two, three = (_DATA_TYPE_TAG + wire.varint(tensor.data_type, width) for width in (1, 2))
     return three * (size % 2) + two * (size // 2 - size % 2)
 
 
@@ -160,16 +151,19 @@ def _lay_out(
     proto: onnx.ModelProto, weights: list[Weight]
 ) -> tuple[list[Piece], list[tuple[Weight, int]]]:
     """The data file's pieces and each weight's offset. The others are embedded in `proto`."""
-    # onnx does not look for external data in the defaults of functions' attributes.
-    defaults = [attribute.t for f in proto.functions for attribute in f.attribute_proto]
-    inline = set(map(id, defaults))
+    # In a function, onnx looks for external data only in the attributes of nodes.
+    inline = set()
+    for message in (message for function in proto.functions for message in walk(function)):
+        if type(message) is onnx.GraphProto:
+            inline.update(map(id, message.initializer))
+        elif type(message) is onnx.FunctionProto:
+            inline.update(id(part) for a in message.attribute_proto for part in walk(a))
     pieces: list[Piece] = []
     embedded, offsets = [], []
     placed: dict[object, int] = {}
     size = 0
     for weight in weights:
-        read_by_shape_inference = weight.small and len(weight.message.dims) < 2
-        if read_by_shape_inference or not weight.nbytes or id(weight.message) in inline:
+        if id(weight.message) in inline:
             embedded.append(weight)
             continue
         if weight.data not in placed:

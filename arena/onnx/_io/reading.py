@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import errno
 import functools
 import math
@@ -9,11 +10,10 @@ import os
 import stat
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import onnx
-import onnx_ir as ir
 from google.protobuf import message_factory
 from google.protobuf.descriptor_pb2 import FileDescriptorProto
 from google.protobuf.message import DecodeError
@@ -21,14 +21,14 @@ from numpy.typing import NDArray
 
 import arena
 from arena import FormatError
-from arena._host.arguments import require_context
 from arena._host.files import StrPath
 from arena._host.impostors import impostor
-from arena.onnx import _cycles, _wire
-from arena.onnx._external import DataFiles
-from arena.onnx._model import Origin, set_origin
-from arena.onnx._serde import SMALL, TYPED_FIELDS, deserialize
-from arena.onnx._tensor import BlobTensor, storage
+from arena.onnx._io import wire
+from arena.onnx._io.external import DataFiles
+from arena.onnx._io.message import SMALL, TYPED_FIELDS
+from arena.onnx._types import Type, bytes_for, storage
+
+Content: TypeAlias = Any  # A blob, the bytes that a message held, or a list of strings.
 
 _Tensor = onnx.TensorProto
 _MAX_RANK = 64  # NumPy's.
@@ -36,63 +36,58 @@ _DECODE_STEP = 256 * 1024
 _FEW_FILES, _WORTH_A_DESCRIPTOR = 128, 64 * 1024
 
 
-def load(ctx: arena.Context, path: StrPath) -> ir.Model:
-    """Open the model at `path`, with its tensors as blobs of `ctx`.
-
-    Weights, inline or external, are mapped and not read, so time and memory go with the size of
-    the graph. Only tiny tensors, and those that the file encodes as varints, are copied in.
-    A damaged model raises `FormatError`, and leaves `ctx` as it was.
-    """
-    require_context(ctx)
+@contextlib.contextmanager
+def opened(ctx: arena.Context, path: StrPath) -> Iterator[Source]:
+    """The model at `path`, for a block that takes its tensors. Each `FormatError` names the file."""
     path = Path(path)
     # Without O_NONBLOCK, opening a pipe would wait for a writer.
-    with (
-        open(path, "rb", 0, opener=lambda p, flags: os.open(p, flags | os.O_NONBLOCK)) as file,
-        ctx.speculate() as checkpoint,
-    ):
+    with open(path, "rb", 0, opener=lambda p, flags: os.open(p, flags | os.O_NONBLOCK)) as file:
+        status = os.fstat(file.fileno())
         try:
-            model = _Loader(ctx, path, file.fileno()).load()
+            if not stat.S_ISREG(status.st_mode):
+                raise FormatError("is a pipe or a device, which cannot be mapped. Save it to a file.")
+            yield Source(ctx, path, functools.partial(_read, file.fileno()), status.st_size)
+            # The weights were mapped by name, so a writer may have put others under that name.
+            now = path.stat()
+            if not os.path.samestat(now, status) or now.st_mtime_ns != status.st_mtime_ns:
+                raise FormatError("was replaced while it was being loaded. Load it again.")
         except FormatError as error:
             raise FormatError(f"{path}: {error}") from error.__cause__
-        _cycles.count_graph(len(model.graph) + len(model.graph.initializers))
-        ctx.commit(checkpoint)
-    return model
 
 
-class _Loader:
-    def __init__(self, ctx: arena.Context, path: Path, descriptor: int) -> None:
-        self._ctx = ctx
-        self._path = path
-        self._descriptor = descriptor
-        self._status = os.fstat(descriptor)
+def _read(descriptor: int, start: int, end: int) -> bytes:
+    data = os.pread(descriptor, end - start, start)
+    # A network file system may give less than it has.
+    while len(data) < end - start:
+        if not (more := os.pread(descriptor, end - start - len(data), start + len(data))):
+            break
+        data += more
+    return data
+
+
+class Source:
+    """A parsed model whose large tensors have no bytes in `proto`. `tensor` finds them."""
+
+    def __init__(self, ctx: arena.Context, path: Path, read: wire.Read, size: int) -> None:
+        self._ctx, self._path, self._read = ctx, path, read
         self._data_files = DataFiles(path)
         # A payload that is cut out leaves its index behind, under a key that no file can know.
         self._key = os.urandom(8).hex()
-        self._cut: list[_wire.Field] = []
+        self._cut: list[wire.Field] = []
         self._small: dict[object, arena.Blob] = {}  # A graph repeats the same few numbers.
+        self.proto = self._parse(size)
 
-    @_cycles.paused()
-    def load(self) -> ir.Model:
-        if not stat.S_ISREG(self._status.st_mode):
-            raise FormatError("is a pipe or a device, which cannot be mapped. Save it to a file.")
-        model = deserialize(self._parse(), self._tensor)
-        # The weights were mapped by name, so a writer may have put others under that name.
-        now = self._path.stat()
-        if not os.path.samestat(now, self._status) or now.st_mtime_ns != self._status.st_mtime_ns:
-            raise FormatError("was replaced while it was being loaded. Load it again.")
-        set_origin(model, Origin(self._ctx, self._path.absolute(), self._data_files.paths))
-        return model
+    @property
+    def files(self) -> tuple[Path, ...]:
+        """The model's file, and the data files of the tensors that were taken."""
+        return self._path.absolute(), *sorted(self._data_files.paths)
 
-    def _read(self, start: int, end: int) -> bytes:
-        return os.pread(self._descriptor, end - start, start)
-
-    def _parse(self) -> onnx.ModelProto:
-        size = self._status.st_size
+    def _parse(self, size: int) -> onnx.ModelProto:
         try:
-            payloads = _wire.find_payloads(self._read, size)
-            if size - sum(field.end - field.body for field, _ in payloads) > _wire.MAX_SIZE:
+            payloads = wire.find_payloads(self._read, size)
+            if size - sum(field.end - field.body for field, _ in payloads) > wire.MAX_SIZE:
                 raise FormatError("it has over 2 GiB besides its weights")
-            skeleton = b"".join(_wire.splice(self._read, size, payloads, self._cut_out))
+            skeleton = b"".join(wire.splice(self._read, size, payloads, self._cut_out))
             proto = onnx.ModelProto.FromString(skeleton)
             _check_text(skeleton)
             if not proto.HasField("graph") or proto.ir_version <= 0:
@@ -107,54 +102,50 @@ class _Loader:
             ) from None
         return proto
 
-    def _cut_out(self, field: _wire.Field, offset: int) -> tuple[list[bytes], int]:
+    def _cut_out(self, field: wire.Field, offset: int) -> tuple[list[bytes], int]:
         note = _Tensor(external_data=[{"key": self._key, "value": str(len(self._cut))}])
         self._cut.append(field)
         return [note.SerializeToString()], note.ByteSize()
 
-    def _tensor(self, message: onnx.TensorProto) -> ir.TensorProtocol:
+    def tensor(self, message: onnx.TensorProto) -> tuple[Type, tuple[int, ...], Content]:
+        """The type, shape and content of a tensor, all checked. No large one is read."""
         try:
-            dtype, shape = _describe(message)
-            if dtype == ir.DataType.STRING:
-                return _strings(message)
-            blob = self._blob(message, dtype, *storage(dtype, shape))
+            dtype, shape, nbytes = _describe(message.data_type, tuple(message.dims))
+            if dtype == Type.STRING:
+                return dtype, shape, _strings(message)
+            return dtype, shape, self._content(message, dtype, shape, nbytes)
         except FormatError as error:
             raise FormatError(f"tensor {message.name!r} {error}") from None
-        return BlobTensor(
-            blob,
-            name=message.name or None,
-            dtype=dtype,
-            shape=shape,
-            doc_string=message.doc_string or None,
-            metadata_props=ir.serde.deserialize_metadata_props(message.metadata_props),
-        )
 
-    def _blob(
-        self,
-        message: onnx.TensorProto,
-        element: ir.DataType,
-        dtype: np.dtype[Any],
-        shape: tuple[int, ...],
-    ) -> arena.Blob:
-        nbytes = math.prod(shape) * dtype.itemsize
+    def blob(self, element: Type, shape: tuple[int, ...], data: Content) -> arena.Blob:
+        """What `tensor` gave, in the arena."""
+        if not isinstance(data, bytes):
+            return data
+        if (blob := self._small.get((element, shape, data))) is None:
+            dtype, stored_shape = storage(element, shape)
+            blob = self._ctx.put(np.frombuffer(data, dtype).reshape(stored_shape))
+            if len(data) < SMALL:
+                self._small[element, shape, data] = blob
+        return blob
+
+    def _content(
+        self, message: onnx.TensorProto, element: Type, shape: tuple[int, ...], nbytes: int
+    ) -> bytes | arena.Blob:
         if message.data_location == _Tensor.EXTERNAL:
             path, offset = self._data_files.locate(message, nbytes)
-            return self._external(path, dtype, shape, offset)
+            return self._external(path, *storage(element, shape), offset)
         cut = [self._cut[int(e.value)] for e in message.external_data if e.key == self._key]
         if not cut:
             data = _bytes_of(message)
             _check_size(len(data), nbytes)
-            if (blob := self._small.get((element, shape, data))) is None:
-                blob = self._ctx.put(np.frombuffer(data, dtype).reshape(shape))
-                if nbytes < SMALL:
-                    self._small[element, shape, data] = blob
-            return blob
+            return data
+        dtype, shape = storage(element, shape)
         if len(cut) > 1 or message.HasField("raw_data") or _bytes_of(message):
             raise FormatError("has its data twice")
         field = cut[0]
-        if field.number != _wire.RAW_DATA:
+        if field.number != wire.RAW_DATA:
             _check_field(_Tensor.DESCRIPTOR.fields_by_number[field.number].name, message)
-        if field.number in (_wire.RAW_DATA, _wire.FLOAT_DATA, _wire.DOUBLE_DATA):
+        if field.number in (wire.RAW_DATA, wire.FLOAT_DATA, wire.DOUBLE_DATA):
             _check_size(field.end - field.body, nbytes)
             return self._ctx.map_file(self._path, dtype, shape, field.body)
         if nbytes > (field.end - field.body) * dtype.itemsize:
@@ -185,7 +176,7 @@ class _Loader:
             advice = "Too many open files: each data file stays open. Raise `ulimit -n`."
             raise OSError(error.errno, advice, str(self._path)) from None
 
-    def _decode_varints(self, field: _wire.Field, element: ir.DataType) -> Iterator[bytes]:
+    def _decode_varints(self, field: wire.Field, element: Type) -> Iterator[bytes]:
         """The raw bytes of a packed integer field, which protobuf decodes a stretch at a time."""
         position = field.body
         while position < field.end:
@@ -198,7 +189,7 @@ class _Loader:
                 data = data[: ends[len(ends) // 4 * 4 - 1] + 1]
             position += len(data)
             try:
-                part = _Tensor.FromString(_wire.header(field.number, len(data)) + data)
+                part = _Tensor.FromString(wire.header(field.number, len(data)) + data)
             except DecodeError:
                 raise FormatError("has damaged data") from None
             part.data_type = element
@@ -221,44 +212,53 @@ def _check_text(skeleton: bytes) -> None:
         raise FormatError("a name or a description in it is not UTF-8") from None
 
 
-def _describe(message: onnx.TensorProto) -> tuple[ir.DataType, tuple[int, ...]]:
-    shape = tuple(message.dims)
+@functools.lru_cache(maxsize=1024)
+def _describe(data_type: int, shape: tuple[int, ...]) -> tuple[Type, tuple[int, ...], int]:
     try:
-        dtype = ir.DataType(message.data_type)
+        dtype = Type(data_type)
         itemsize = dtype.numpy().itemsize
-    except (TypeError, ValueError):
+    except (KeyError, ValueError):
         raise FormatError(
-            f"has the unknown element type {message.data_type}. If it is new, upgrade onnx-ir."
+            f"has the unknown element type {data_type}. If it is new, upgrade onnx and arena."
         ) from None
     if len(shape) > _MAX_RANK:
         raise FormatError(f"has {len(shape)} dimensions, and the limit is {_MAX_RANK}")
     if min(shape, default=0) < 0 or math.prod(filter(None, shape)) * itemsize >= 2**63:
         raise FormatError(f"has the impossible shape {list(shape)}")
-    return dtype, shape
+    return dtype, shape, bytes_for(dtype, shape)
 
 
-def _strings(message: onnx.TensorProto) -> ir.TensorProtocol:
+def _strings(message: onnx.TensorProto) -> list[bytes]:
     found, needed = len(message.string_data), math.prod(message.dims)
     if found != needed or message.data_location == _Tensor.EXTERNAL:
         raise FormatError(f"needs {needed} strings inside the model, and has {found}")
-    return ir.serde.deserialize_tensor(message)
+    return list(message.string_data)
 
 
 def _bytes_of(message: onnx.TensorProto) -> bytes:
     if message.HasField("raw_data"):
         return message.raw_data
+    data = b""
     for name in TYPED_FIELDS:
-        if getattr(message, name):
+        if numbers := getattr(message, name):
             _check_field(name, message)
-    try:
-        return ir.TensorProtoTensor(message).tobytes()
-    except ValueError as error:
-        raise FormatError(f"has damaged data: {error}") from None
+            data = _raw(np.array(numbers, name.removesuffix("_data")), Type(message.data_type))
+    return data
+
+
+def _raw(numbers: NDArray[Any], dtype: Type) -> bytes:
+    """The bytes of a typed field. An integer holds the bits of an element, or a byte of them."""
+    if numbers.dtype.kind == "f":
+        return numbers.astype("f4" if dtype in (Type.FLOAT, Type.COMPLEX64) else "f8").tobytes()
+    bits = numbers.astype(f"u{max(1, dtype.bitwidth // 8)}")
+    if dtype.bitwidth == 6:  # Alone among the narrow types, these are not packed in the field.
+        return onnx.numpy_helper.from_array(bits.view(dtype.numpy())).raw_data
+    return bits.tobytes()
 
 
 def _check_field(name: str, message: onnx.TensorProto) -> None:
     if name != onnx.helper.tensor_dtype_to_field(message.data_type):
-        raise FormatError(f"is {ir.DataType(message.data_type)}, which is not stored in {name}")
+        raise FormatError(f"is {Type(message.data_type)}, which is not stored in {name}")
 
 
 def _check_size(found: int, needed: int) -> None:

@@ -2,51 +2,20 @@
 
 from __future__ import annotations
 
-import functools
 import logging
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import onnx
 import onnx_ir as ir
 
 import arena
-from arena.onnx import _cycles, _extras
-from arena.onnx._tensor import BlobTensor, hollow
+from arena.onnx import _cycles
+from arena.onnx._io.message import DATA_FIELDS, Serialized, Weight, held, serialized, walk
+from arena.onnx._model import extras as _extras
+from arena.onnx._model.tensor import BlobTensor, hollow
 
 _Attribute = onnx.AttributeProto
-
-# Shape inference, onnxruntime's too, reads shapes, axes and scales from the message alone.
-SMALL = 1024
-TYPED_FIELDS = ("float_data", "double_data", "int32_data", "int64_data", "uint64_data")
-
-
-class Weight(NamedTuple):
-    """A tensor's bytes, and the message that is still without them."""
-
-    message: onnx.TensorProto
-    data: arena.Blob | bytes
-    nbytes: int
-
-    @property
-    def small(self) -> bool:
-        return self.nbytes < SMALL
-
-    def refer_to(self, location: str, offset: int) -> None:
-        self.message.data_location = onnx.TensorProto.EXTERNAL
-        for key, value in ("location", location), ("offset", offset), ("length", self.nbytes):
-            self.message.external_data.add(key=key, value=str(value))
-
-
-def embed(weights: Iterable[Weight]) -> None:
-    """Copy the weights into their messages."""
-
-    @functools.cache  # A graph has the same few numbers thousands of times.
-    def read(data: arena.Blob | bytes) -> bytes:
-        return data if isinstance(data, bytes) else data.numpy().tobytes()
-
-    for weight in weights:
-        weight.message.raw_data = read(weight.data)
 
 
 def deserialize(
@@ -96,8 +65,8 @@ def _check_defined(graph: ir.Graph) -> None:
 
 
 @_cycles.paused()
-def serialize(model: ir.Model) -> tuple[onnx.ModelProto, list[Weight]]:
-    """The message of `model` without its tensors' bytes, and those bytes. Reads no blob."""
+def serialize(model: ir.Model) -> Serialized:
+    """The message of `model` without its weights' bytes, and those bytes, which are not read."""
     try:
         with hollow():
             proto = ir.serde.serialize_model(model)
@@ -115,14 +84,14 @@ def serialize(model: ir.Model) -> tuple[onnx.ModelProto, list[Weight]]:
             weights.append(Weight(message, _take_data(owner, message), owner.nbytes))
     if _extras.kept(model.graph, proto) is not None:
         _extras.restore(pairs)
-    return proto, weights
+    return serialized(proto, weights)
 
 
 def _take_data(tensor: ir.TensorProtocol, message: onnx.TensorProto) -> arena.Blob | bytes:
     message.ClearField("raw_data")
     if isinstance(tensor, BlobTensor):
         return tensor.blob
-    for field in (*TYPED_FIELDS, "external_data", "data_location"):
+    for field in DATA_FIELDS:
         message.ClearField(field)
     return bytes(tensor.tobytes())
 
@@ -146,46 +115,6 @@ def _root_cause(error: BaseException) -> str:
     return " ".join(str(error).split())[:300]
 
 
-def walk(root: Any) -> Iterator[Any]:
-    """`root` and each message in it that onnx_ir makes an object of, parents first.
-
-    The caller may edit a message when it is given: its children are looked up afterwards.
-    """
-    pending = [root]
-    while pending:
-        message = pending.pop()
-        yield message
-        kind = type(message)
-        if kind is onnx.NodeProto:
-            pending += message.attribute
-        elif kind is _Attribute:
-            pending += _held(message)
-        elif kind is onnx.GraphProto:
-            pending += (*message.input, *message.output, *message.value_info)
-            pending += (*reversed(message.node), *reversed(message.initializer))
-        elif kind is onnx.FunctionProto:
-            pending += (*message.value_info, *message.attribute_proto, *message.node)
-        elif kind is onnx.ModelProto:
-            pending += (*message.functions, message.graph)
-
-
-def _held(attribute: onnx.AttributeProto) -> list[Any]:
-    """The tensors or graphs of an attribute."""
-    kind = attribute.type
-    if kind not in _HOLDERS or attribute.ref_attr_name:
-        return []
-    held = getattr(attribute, _HOLDERS[kind])
-    return [held] if kind in (_Attribute.TENSOR, _Attribute.GRAPH) else list(held)
-
-
-_HOLDERS = {
-    _Attribute.TENSOR: "t",
-    _Attribute.TENSORS: "tensors",
-    _Attribute.GRAPH: "g",
-    _Attribute.GRAPHS: "graphs",
-}
-
-
 def _pairs(
     model: ir.Model, proto: onnx.ModelProto, install: dict[int, ir.TensorProtocol] | None = None
 ) -> Iterator[tuple[Any, Any]]:
@@ -199,21 +128,21 @@ def _pairs(
     def attributes(owner: Any, messages: Any) -> Iterator[tuple[Any, Any]]:
         for message in {message.name: message for message in messages}.values():
             attribute = owner.attributes[message.name]
-            if held := _held(message):
+            if parts := held(message):
                 single = message.type in (_Attribute.TENSOR, _Attribute.GRAPH)
                 values = [attribute.value] if single else attribute.value
-                if isinstance(held[0], onnx.GraphProto):
-                    pending.extend(zip(values, held, strict=True))
+                if isinstance(parts[0], onnx.GraphProto):
+                    pending.extend(zip(values, parts, strict=True))
                 else:
                     if install:
-                        values = [install[id(tensor)] for tensor in held]
+                        values = [install[id(tensor)] for tensor in parts]
                         attribute = owner.attributes[message.name] = ir.Attr(
                             attribute.name,
                             attribute.type,
                             values[0] if single else values,
                             doc_string=attribute.doc_string,
                         )
-                    yield from zip(values, held, strict=True)
+                    yield from zip(values, parts, strict=True)
             yield attribute, message
 
     for message in {(f.domain, f.name, f.overload): f for f in proto.functions}.values():

@@ -1,6 +1,6 @@
-"""The folder's own picture of a model.
+"""The IR: values, nodes and the bodies that hold them.
 
-Every pass edits this picture, and the model changes only when it is written back. So a failure
+Every pass edits the IR, and the model changes only when it is written back. So a failure
 costs nothing, and an edit is cheap: there are no lists of uses to keep up. A value that is
 replaced points to its successor, and `Body.prune` brings operands and counts up to date.
 """
@@ -8,25 +8,27 @@ replaced points to its successor, and `Body.prune` brings operands and counts up
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import onnx
-import onnx_ir as ir
 
 from arena._host.folding import Refusal
-from arena.onnx._fold.data import SMALL, Array, Data, Type, bytes_for, bytes_of, describe, read
+from arena.onnx._graph.data import SMALL, Array, Data, Type, bytes_for, bytes_of, describe, read
 
 # A length that is known only at run time is a set of unknowns, and stands for what they broadcast
 # to. Equal sets are equal lengths, however the model came by them.
 Dim: TypeAlias = int | frozenset[int]
 Shape: TypeAlias = tuple[Dim, ...]
+DeclaredShape: TypeAlias = tuple[int | str | None, ...]  # Numbers, names and blanks.
 
 TINY = 128  # A constant of up to so many bytes weighs no more than the node that computes it.
 
+_unknowns = itertools.count()
 _RANDOM = frozenset(
     {"Bernoulli", "Multinomial"}
     | {f"Random{kind}{like}" for kind in ("Normal", "Uniform") for like in ("", "Like")}
@@ -39,18 +41,42 @@ class Reference(NamedTuple):
     name: str
 
 
+class Declaration(NamedTuple):
+    """What a model says about a value. It has no `dtype` or `shape` unless that is a tensor."""
+
+    dtype: Type | None
+    shape: DeclaredShape | None
+    origin: Any  # What the reader made it from.
+    is_edited: bool = False
+
+
+def unknown() -> Dim:
+    return frozenset([next(_unknowns)])
+
+
+def declared_shape(value: Value | None) -> Shape | None:
+    """The shape that the model claims, with a new unknown for each length that is no number."""
+    dims = value.declared.shape if value and value.declared else None
+    if dims is None:
+        return None
+    return tuple(d if isinstance(d, int) and d >= 0 else unknown() for d in dims)
+
+
 class Value:
     """A tensor, sequence or optional, and what is known about it."""
 
     __slots__ = (
         *("body", "content", "copies", "data", "declared", "dtype", "is_captured", "is_output"),
-        *("producer", "readers", "shape", "source", "successor", "tensor", "uses"),
+        *("name", "producer", "quantization", "readers", "shape", "source", "successor", "tensor"),
+        "uses",
     )
 
-    def __init__(self, body: Body, source: ir.Value | None = None) -> None:
+    def __init__(self, body: Body, name: str = "") -> None:
         self.body = body
-        self.source = source  # The object that stands for it in the model.
-        self.declared = source  # The one whose name and annotations it will bear.
+        self.name = name  # A wish: the writer gives it another if this one is empty or taken.
+        self.declared: Declaration | None = None
+        self.quantization: dict[str, Value | str] | None = None  # The graph's annotation of it.
+        self.source: Any = None  # For the writer: what stands for it in the model.
         self.producer: Op | None = None
         self.successor: Value | None = None
         self.is_output = False
@@ -61,12 +87,16 @@ class Value:
         self.shape: Shape | None = None
         self.content: Array | None = None  # Of a shape tensor: a Dim, or None, per element.
         self.data: Data = None  # Of a constant.
-        self.tensor: ir.TensorProtocol | None = None  # The model's own, if it has this constant.
+        self.tensor: Any = None  # For the writer: the model's own, if it has this constant.
         self.copies = 1  # How many equal constants of the model were merged into this one.
 
     @property
-    def name(self) -> str:
-        return self.declared.name or "" if self.declared else ""
+    def is_annotated(self) -> bool:
+        return bool(self.quantization)
+
+    def quantization_names(self) -> dict[str, str]:
+        operands = (self.quantization or {}).items()
+        return {key: x if isinstance(x, str) else x.current().name for key, x in operands}
 
     @property
     def static_shape(self) -> tuple[int, ...] | None:
@@ -100,6 +130,23 @@ class Value:
         self.body.constants.append(self)
         return self
 
+    def replace_data(self, data: Data) -> None:
+        """Give a constant another value, under the same name."""
+        if describe(data) != (self.dtype, self.shape):
+            self.declared = None
+        self.data, self.tensor, self.quantization = data, None, None
+        self.dtype, self.shape = describe(data)
+
+    def declare(self, shape: DeclaredShape | None) -> None:
+        """Change the shape that the model declares for this tensor. None declares no shape."""
+        dtype, old, origin, _ = self.declared or (self.dtype, None, None, False)
+        if dtype and shape != old:
+            self.declared = Declaration(dtype, shape, origin, is_edited=True)
+
+    def take_name_of(self, other: Value) -> None:
+        """Bear the name of a value that this one replaces, and all that is said about it."""
+        self.name, self.declared, self.quantization = other.name, other.declared, other.quantization
+
     def current(self) -> Value:
         """The value that stands in this one's place by now."""
         value = self
@@ -109,6 +156,8 @@ class Value:
 
     def can_yield_to(self, other: Value) -> bool:
         """An output keeps its name, so only a result that can take that name may replace it."""
+        if self.quantization and other.quantization and self.quantization != other.quantization:
+            return False
         if not self.is_output:
             return True
         # A `Constant` that is still a node may stand for a sparse initializer, and be saved as one.
@@ -118,7 +167,10 @@ class Value:
     def yield_to(self, other: Value) -> None:
         self.successor = other
         if self.is_output:
-            other.is_output, other.declared = True, self.declared
+            other.is_output = True
+            other.take_name_of(self)
+        elif self.quantization and not other.quantization:
+            other.quantization = self.quantization
 
 
 class Op:
@@ -126,16 +178,8 @@ class Op:
 
     __slots__ = (
         *("attrs", "bodies", "callee", "captures", "domain", "inputs", "node", "opset"),
-        *(
-            "is_skipped",
-            "is_unknown",
-            "outputs",
-            "pending",
-            "refusal",
-            "rewritten",
-            "schema",
-            "type",
-        ),
+        *("is_skipped", "is_unknown", "new_name", "outputs", "pending", "refusal", "rewritten"),
+        *("schema", "type"),
     )
 
     def __init__(
@@ -146,9 +190,11 @@ class Op:
         opset: int,
         *,
         domain: str = "",
-        node: ir.Node | None = None,
+        name: str = "",
+        node: Any = None,
     ) -> None:
-        self.type, self.domain, self.opset, self.node = kind, domain, opset, node
+        self.type, self.domain, self.opset, self.new_name = kind, domain, opset, name
+        self.node = node  # For the writer: the model's own, unless a pass made this one.
         self.inputs, self.outputs = inputs, outputs
         self.attrs: dict[str, Any] = {}
         self.schema = schema_of(kind, domain, opset)  # None unless its meaning is known.
@@ -166,7 +212,17 @@ class Op:
 
     @property
     def name(self) -> str:
-        return (self.node.name if self.node else "") or next((v.name for v in self.results), "")
+        own = self.new_name or (self.node is not None and self.node.name)
+        return own or next((v.name for v in self.results), "")
+
+    @property
+    def metadata(self) -> Mapping[str, str]:
+        entries = {} if self.node is None else self.node.metadata_props
+        return entries if isinstance(entries, Mapping) else {e.key: e.value for e in entries}
+
+    @property
+    def is_sharded(self) -> bool:
+        return bool(getattr(self.node, "device_configurations", None))
 
     @property
     def kind(self) -> str:
@@ -222,13 +278,16 @@ class Op:
 class Body:
     """A graph, a subgraph or a function, with its operators in an order in which they can run."""
 
-    def __init__(self, graph: ir.Graph, *, has_initializers: bool) -> None:
-        self.graph = graph
+    def __init__(self, graph: Any, *, has_initializers: bool) -> None:
+        self.graph = graph  # For the writer: the model's own.
         self.has_initializers = has_initializers  # If not, constants are `Constant` nodes.
+        self.opset = 0  # Of the standard domain. A function need not import it.
         self.inputs: list[Value] = []
         self.outputs: list[Value] = []
         self.constants: list[Value] = []
         self.ops: list[Op] = []
+        self.overridable: dict[Value, Value] = {}  # The inputs that have a default, and that.
+        self.pinned: list[Value] = []  # What annotations name. Each counts as an output.
         self.defaults: dict[str, Any] = {}  # Of a function's attributes.
         self.has_random = self.has_foreign = False
 
@@ -239,13 +298,32 @@ class Body:
             for body in op.bodies:
                 yield from body.tree()
 
+    def absorb(self, branch: Body) -> None:
+        """Take over the values of a subgraph, whose nodes the caller moves here."""
+        for value in (*branch.constants, *(v for op in branch.ops for v in op.results)):
+            value.body, value.is_output = self, False
+        self.constants += branch.constants
+        self.pinned += branch.pinned
+        for op in branch.ops:
+            if op.node is not None and not op.new_name:
+                op.new_name = op.node.name or ""  # So that it is checked against those here.
+
+    def annotate(self, value: Value, names: Mapping[str, str], scope: Mapping[str, Value]) -> None:
+        """Record a quantisation annotation. The constants that it names stay as they are."""
+        value.quantization = {key: scope.get(name, name) for key, name in names.items()}
+        for operand in value.quantization.values():
+            if not isinstance(operand, str) and operand.data is not None and not operand.is_output:
+                operand.is_output = True
+                operand.body.pinned.append(operand)
+
     def prune(self) -> list[Value]:
         """Drop what is dead, and count the uses of the rest. Returns the outer values in use."""
         for value in self.constants:
             value.readers = 0
         self.outputs = [value.current() for value in self.outputs]
-        uses = Counter(self.outputs)  # Of the values whose definition is still to come.
-        for value in self.outputs:
+        self.pinned = [value.current() for value in self.pinned]
+        uses = Counter(self.outputs + self.pinned)  # Of values whose definition is still to come.
+        for value in self.outputs + self.pinned:
             value.readers += 1
 
         live = []

@@ -13,7 +13,7 @@ import onnx
 import onnx_ir as ir
 
 import arena
-from arena.onnx._tensor import BlobTensor, blob_of
+from arena.onnx._model.tensor import BlobTensor, blob_of
 
 _ORIGIN = "arena.origin"
 _Kind = ir.AttributeType
@@ -25,8 +25,7 @@ class Origin:
     """The context and the files that a model was loaded from. Its clones share it."""
 
     context: arena.Context
-    path: Path
-    data_files: frozenset[Path]
+    files: tuple[Path, ...]  # The model's, and then its data files.
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Origin:
         return self
@@ -162,7 +161,7 @@ def constants(model: ir.Model) -> dict[str, arena.Blob]:
 def files_of(model: ir.Model) -> list[Path]:
     """The files that `model` was loaded from."""
     origin = origin_of(model)
-    return [origin.path, *sorted(origin.data_files)] if origin else []
+    return list(origin.files) if origin else []
 
 
 def operators_named(model: ir.Model, words: Collection[str]) -> set[str]:

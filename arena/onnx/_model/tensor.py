@@ -13,6 +13,7 @@ import onnx_ir as ir
 from numpy.typing import DTypeLike, NDArray
 
 import arena
+from arena.onnx._types import Type, storage
 
 _hollow = contextvars.ContextVar("hollow", default=False)
 
@@ -25,13 +26,6 @@ def hollow() -> Iterator[None]:
         yield
     finally:
         _hollow.reset(token)
-
-
-def storage(dtype: ir.DataType, shape: Sequence[int]) -> tuple[np.dtype[Any], tuple[int, ...]]:
-    """The dtype and shape of the blob that holds such a tensor."""
-    if dtype.bitwidth < 8:
-        return np.dtype(np.uint8), (-(-math.prod(shape) * dtype.bitwidth // 8),)
-    return dtype.numpy(), tuple(shape)
 
 
 class BlobTensor(ir.TensorProtocol):
@@ -60,7 +54,7 @@ class BlobTensor(ir.TensorProtocol):
             raise TypeError("strings cannot be held in a blob: use onnx_ir.StringTensor")
         if dtype.bitwidth < 8 and (blob.dtype, blob.shape) == (dtype.numpy(), shape):
             blob = blob_of(blob.context, ir.Tensor(blob.numpy()))
-        if (blob.dtype, blob.shape) != storage(dtype, shape):
+        if (blob.dtype, blob.shape) != storage(Type(dtype), shape):
             raise ValueError(
                 f"a blob of {blob.dtype}{list(blob.shape)} cannot hold {dtype}{list(shape)}"
             )

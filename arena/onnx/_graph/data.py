@@ -2,22 +2,24 @@
 
 A small tensor is a NumPy array, which is quick to compute with; a big one is a blob, which costs
 no memory. Strings are always arrays of `bytes`. A big tensor of a type narrower than a byte
-stays a packed `BlobTensor`. A sequence is a list, and an absent input or optional is None.
+stays `Packed`. A sequence is a list, and an absent input or optional is None.
 """
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any, TypeAlias
 
 import numpy as np
-import onnx_ir as ir
+import onnx
 from numpy.typing import NDArray
 
 import arena
-from arena.onnx._tensor import BlobTensor, blob_of
+from arena.onnx._types import Type as Type
+from arena.onnx._types import bytes_for as bytes_for
 
 Array: TypeAlias = NDArray[Any]
 Data: TypeAlias = Any  # One of the forms above. Arrays and blobs answer to the same calls.
@@ -25,18 +27,29 @@ Data: TypeAlias = Any  # One of the forms above. Arrays and blobs answer to the 
 SMALL = 4096  # The most elements that are computed with as an array.
 BLOCK = 1 << 20  # The bytes that are worked on at a time.
 
-Type = ir.DataType
 FLOATS = frozenset({Type.FLOAT, Type.DOUBLE, Type.FLOAT16, Type.BFLOAT16})
 
 
-@functools.cache
-def type_of(dtype: np.dtype[Any]) -> Type:
-    return Type.STRING if dtype.kind in "OSU" else Type.from_numpy(dtype)
+_LITERALS = {"float": np.float32, "int": np.int64, "string": object}
+
+type_of = Type.from_numpy
 
 
-@functools.cache
+@dataclasses.dataclass(frozen=True, eq=False)
+class Packed:
+    """A tensor of a type narrower than a byte. Its blob is the flat bytes of ONNX's format."""
+
+    blob: arena.Blob
+    dtype: Type
+    shape: tuple[int, ...]
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+
 def bits_of(dtype: Type) -> int:
-    return 64 if dtype == Type.STRING else dtype.bitwidth
+    return dtype.bitwidth
 
 
 @functools.cache
@@ -50,13 +63,9 @@ def is_tensor(data: Data) -> bool:
 
 def describe(data: Data) -> tuple[Type, tuple[int, ...]]:
     """The element type and shape of a tensor."""
-    if type(data) is BlobTensor:
-        return data.dtype, data.shape.numpy()
+    if type(data) is Packed:
+        return data.dtype, data.shape
     return type_of(data.dtype), data.shape
-
-
-def bytes_for(dtype: Type, shape: Sequence[int]) -> int:
-    return -(-math.prod(shape) * bits_of(dtype) // 8)
 
 
 def bytes_of(data: Data) -> int:
@@ -69,27 +78,20 @@ def bytes_of(data: Data) -> int:
     return bytes_for(dtype, shape)
 
 
-def from_tensor(ctx: arena.Context, tensor: ir.TensorProtocol) -> Data:
-    """The data of any onnx_ir tensor. A blob is not read."""
-    if tensor.dtype == Type.STRING:
-        strings = tensor.string_data() if hasattr(tensor, "string_data") else tensor.numpy().flat
-        return encoded(np.array(list(strings), object)).reshape(tensor.shape.numpy())
-    blob = blob_of(ctx, tensor)
-    if bits_of(tensor.dtype) < 8:
-        return BlobTensor(blob, dtype=tensor.dtype, shape=tensor.shape.numpy())
-    return blob
+def literal(name: str, value: Any) -> Data:
+    """The value of a `Constant` with this attribute."""
+    if name == "value":
+        return value
+    dtype = _LITERALS[name.removeprefix("value_").removesuffix("s")]
+    return encoded(np.array(value, object)) if dtype is object else np.array(value, dtype)
 
 
-def to_tensor(ctx: arena.Context, data: Data) -> ir.TensorProtocol:
-    """A new, nameless onnx_ir tensor, in the arena unless it holds strings."""
-    dtype, shape = describe(data)
-    if dtype == Type.STRING:
-        return ir.StringTensor(list(data.flat), shape=ir.Shape(shape))
-    if type(data) is BlobTensor:
-        data = data.blob
-    elif isinstance(data, np.ndarray):
-        data = blob_of(ctx, ir.Tensor(data)) if bits_of(dtype) < 8 else to_blob(ctx, data)
-    return BlobTensor(data, dtype=dtype, shape=shape)
+def pack(ctx: arena.Context, data: Data) -> Packed:
+    """A tensor of a type narrower than a byte, in the arena."""
+    if type(data) is Packed:
+        return data
+    raw = onnx.numpy_helper.from_array(read(data)).raw_data
+    return Packed(ctx.put(np.frombuffer(raw, np.uint8)), *describe(data))
 
 
 def encoded(strings: Array) -> Array:
@@ -116,8 +118,10 @@ def pieces(data: Data) -> Iterator[Array]:
 
 def read(data: Data) -> Array:
     """A tensor as an array. It is streamed, since a view would keep a file's pages resident."""
-    if type(data) is BlobTensor:
-        return ir.PackedTensor(read(data.blob), data.dtype, shape=data.shape).numpy()
+    if type(data) is Packed:
+        raw = read(data.blob).tobytes()
+        tensor = onnx.TensorProto(data_type=data.dtype, dims=data.shape, raw_data=raw)
+        return onnx.numpy_helper.to_array(tensor)
     if not isinstance(data, arena.Blob):
         return np.asarray(data)
     array = np.empty(data.shape, data.dtype)
@@ -137,7 +141,7 @@ def is_finite(data: Data) -> bool:
     """Whether `data` is free of infinities and NaNs."""
     if not is_tensor(data):
         return all(map(is_finite, data or ()))
-    if type(data) is BlobTensor or not is_float(type_of(data.dtype)):
+    if type(data) is Packed or not is_float(type_of(data.dtype)):
         return True
     return everywhere(np.isfinite, data)
 

@@ -148,6 +148,10 @@ def _take_sparse_initializers(graph: onnx.GraphProto) -> list[Extra]:
     return _take(graph, "sparse_initializer")
 
 
+def is_disguised(text: str) -> bool:
+    return isinstance(text, bytes) or text.startswith(_OPAQUE.decode())
+
+
 def keep(owner: Any, message: Any, extras: list[Extra]) -> None:
     owner.meta[_EXTRAS, type(message).__name__] = extras
 

@@ -1,0 +1,46 @@
+"""The two ways to get a program. Each is one transaction, and imports only what it needs."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+import arena
+from arena._host.folding import Judge
+from arena._host.transaction import transaction
+from arena.onnx import _cycles
+from arena.onnx._graph.program import Program
+
+if TYPE_CHECKING:
+    import onnx_ir as ir
+
+
+@contextlib.contextmanager
+def editing(model: ir.Model, policy: arena.FoldPolicy | None = None) -> Iterator[Program]:
+    """`model` as a program, which is written back when the block ends.
+
+    If the block raises, the model and its context are as they were. `policy` is that of the folds
+    to come: one that skips `Constant` keeps those nodes.
+    """
+    from arena.onnx._graph.from_onnx_ir import read_model
+    from arena.onnx._graph.to_onnx_ir import Writer
+    from arena.onnx._model import context_of
+
+    with transaction(context_of(model)) as change, _cycles.paused(), np.errstate(all="ignore"):
+        program = read_model(model, keep_constant_nodes=_keeps_constant_nodes(policy))
+        try:
+            program.prune()
+            yield program
+            program.prune()
+            if not program.is_for_training:
+                writer = Writer(program, model)
+                change.commit(writer.write, moved=writer.blobs)
+        finally:
+            program.release()
+
+
+def _keeps_constant_nodes(policy: arena.FoldPolicy | None) -> bool:
+    return "Constant" in Judge(policy, 0).policy.skip
