@@ -9,6 +9,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 import onnx
 
@@ -69,6 +70,18 @@ class Type(enum.IntEnum):
         """In a file. A string counts as the pointer to it."""
         digits = re.search(r"\d+", self.name)
         return int(digits[0]) if digits else self.numpy().itemsize * 8
+
+    @property
+    def min(self) -> Any:
+        """The lowest finite value of a real type."""
+        return self._limits().min
+
+    @property
+    def max(self) -> Any:
+        return self._limits().max
+
+    def _limits(self) -> Any:
+        return (ml_dtypes.iinfo if self.is_integer() else ml_dtypes.finfo)(self.numpy())
 
     def is_floating_point(self) -> bool:
         return "FLOAT" in self.name or self is Type.DOUBLE

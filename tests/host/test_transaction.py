@@ -59,7 +59,7 @@ class Mlir:
         return [arena.mlir.blob(self._ctx, op.attributes["value"]) for op in holders]
 
 
-@pytest.fixture(params=[Mlir])
+@pytest.fixture(params=[Onnx, Mlir])
 def new(request, ctx, tmp_path):
     return lambda: request.param(ctx, tmp_path)
 

@@ -274,14 +274,17 @@ def test_a_blob_inside_a_plain_tensor_is_kept_too(ctx, tmp_path):
     assert blob.alive
 
 
-def test_dropped_graphs_do_not_pile_up(ctx, tmp_path):
-    path, marks = write(dense(layers=100), tmp_path / "m.onnx"), weakref.WeakSet()
-    for _ in range(16):
-        model = load(ctx, path)
-        model.graph.meta["mark"] = mark = type("Mark", (), {})()
-        marks.add(mark)
-        gc.collect(1)  # Makes it old, as any work on it would.
-        assert len(marks) <= 6
+def test_loading_frees_a_dropped_graph_without_a_full_collection(ctx, tmp_path):
+    path, marks = write(dense(layers=10), tmp_path / "m.onnx"), weakref.WeakSet()
+    load(ctx, path)
+    gc.collect()
+    full_collections = gc.get_stats()[2]["collections"]
+    for _ in range(8):
+        graph = load(ctx, path).graph
+        marks.add(graph.meta.setdefault("mark", type("Mark", (), {})()))
+        del graph
+        assert len(marks) <= 2
+    assert gc.get_stats()[2]["collections"] == full_collections
     assert gc.isenabled()
 
 

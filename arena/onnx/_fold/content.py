@@ -14,9 +14,9 @@ from typing import Any
 import numpy as np
 
 from arena.onnx._fold import layout
+from arena.onnx._fold.shapes import MAX_RANK
 from arena.onnx._graph.data import Array, Type
 from arena.onnx._graph.ir import Op, Value
-from arena.onnx._fold.shapes import MAX_RANK
 
 _TYPES = (Type.INT64, Type.INT32, Type.BOOL)
 _MOVES = frozenset({"Gather", "Reshape", "Slice", "Squeeze", "Unsqueeze"})

@@ -14,9 +14,9 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from arena._host.folding import Refusal
-from arena.onnx._graph.data import SMALL, Array, Data, read
-from arena.onnx._graph.ir import Body, Op, Reference, Value, declared_shape, schema_of
 from arena.onnx._fold.layout import ints, split
+from arena.onnx._graph.data import SMALL, Array, Data, read
+from arena.onnx._graph.ir import Body, Op, Reference, Value, declared_shape
 
 Step: TypeAlias = Callable[[Op, Sequence[Data], "Frame"], list[Data]]
 Run: TypeAlias = Callable[[Body, Sequence[Data]], list[Data]]
@@ -62,7 +62,8 @@ def bound(op: Op, given: dict[str, Any]) -> Op:
         for name, value in op.attrs.items()
     )
     op.attrs = {name: value for name, value in attrs if value is not None}
-    op.schema = None if op.callee else schema_of(op.type, op.domain, op.opset)
+    if not op.callee:
+        op.look_up()
     return op
 
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
+from arena.onnx._fold.layout import ints
 from arena.onnx._graph.data import Data, describe, is_tensor
 from arena.onnx._graph.ir import Op
-from arena.onnx._fold.layout import ints
 
 # Only computing tells the size of their results, which is in proportion to their operands'.
 SIZED_BY_DATA = frozenset(

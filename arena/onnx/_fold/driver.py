@@ -120,7 +120,9 @@ def _withdraw_false_lengths(body: Body, *, is_main: bool) -> None:
             value.declare((None,) * len(shape))
         elif shape != dims:
             pairs = zip(dims, shape, strict=True)
-            value.declare(tuple(None if type(d) is type(n) is int and d != n else d for d, n in pairs))
+            value.declare(
+                tuple(None if type(d) is type(n) is int and d != n else d for d, n in pairs)
+            )
 
 
 def _left(program: Program) -> list[Left]:

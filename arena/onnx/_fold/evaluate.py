@@ -15,11 +15,13 @@ import numpy as np
 import arena
 from arena._host.folding import Judge, Refusal
 from arena.onnx._fold import arithmetic, control, cost, layout, libraries, reduction
+from arena.onnx._fold.shapes import Facts, Inference
 from arena.onnx._graph.data import (
     BLOCK,
     SMALL,
     Array,
     Data,
+    Packed,
     Type,
     bits_of,
     bytes_for,
@@ -27,15 +29,13 @@ from arena.onnx._graph.data import (
     describe,
     is_finite,
     is_tensor,
+    literal,
+    pack,
     read,
     row_blocks,
     to_blob,
-    Packed,
-    literal,
-    pack,
 )
 from arena.onnx._graph.ir import Body, Op, Value
-from arena.onnx._fold.shapes import Facts, Inference
 
 # What the folder's own overheads are worth in steps, so that the limit bounds the time of a loop.
 _STEPS_PER_NODE = 1 << 17

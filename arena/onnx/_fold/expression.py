@@ -18,8 +18,8 @@ from collections.abc import Callable, Iterator
 import arena
 from arena._host.folding import Refusal
 from arena.onnx._fold import layout
-from arena.onnx._graph.data import Data, bits_of, bytes_of, describe, is_finite, is_float, is_tensor
 from arena.onnx._fold.evaluate import NON_FINITE, Evaluator
+from arena.onnx._graph.data import Data, bits_of, bytes_of, describe, is_finite, is_float, is_tensor
 from arena.onnx._graph.ir import TINY, Body, Op, Value
 
 _WEIGHT = 256  # A tensor of so many elements has a small type on purpose.

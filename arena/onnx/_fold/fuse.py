@@ -8,10 +8,10 @@ import numpy as np
 
 import arena
 from arena._host.folding import Judge, Refusal
-from arena.onnx._graph.data import FLOATS, Array, Data, Type, bytes_of, is_finite, read, to_blob
-from arena.onnx._graph.ir import TINY, Body, Op, Value
 from arena.onnx._fold.rules import absorb_transposes
 from arena.onnx._fold.shapes import broadcast
+from arena.onnx._graph.data import FLOATS, Array, Data, Type, bytes_of, is_finite, read, to_blob
+from arena.onnx._graph.ir import TINY, Body, Op, Value
 
 _LAYERS = ("Conv", "ConvTranspose", "Gemm")
 _AFFINE = ("BatchNormalization", "Add", "Div", "Mul", "Sub")

@@ -9,9 +9,9 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
 import arena
+from arena.onnx._fold.layout import ints
 from arena.onnx._graph.data import BLOCK, Array, Data, read, row_blocks
 from arena.onnx._graph.ir import Op
-from arena.onnx._fold.layout import ints
 
 _Term = Callable[[Array], Array]
 

@@ -11,9 +11,9 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from arena.onnx._fold.arithmetic import TYPES
+from arena.onnx._fold.shapes import entries
 from arena.onnx._graph.data import FLOATS, Array, Type, is_float
 from arena.onnx._graph.ir import Dim, Op, Value
-from arena.onnx._fold.shapes import entries
 
 Constant: TypeAlias = Callable[[Array], Value]
 Rule: TypeAlias = Callable[[Op, Value, Constant], Value | None]

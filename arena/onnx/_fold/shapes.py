@@ -16,7 +16,16 @@ from typing import Any, TypeAlias
 import onnx
 
 from arena.onnx._graph.data import Type
-from arena.onnx._graph.ir import Dim, Op, Shape, Value, attribute_key, declared_shape, node_proto, unknown
+from arena.onnx._graph.ir import (
+    Dim,
+    Op,
+    Shape,
+    Value,
+    attribute_key,
+    declared_shape,
+    node_proto,
+    unknown,
+)
 
 Facts: TypeAlias = tuple[Type | None, Shape | None]
 

@@ -13,11 +13,11 @@ import numpy as np
 from arena._host.folding import Refusal
 from arena.onnx._fold.calls import annotate_call
 from arena.onnx._fold.content import content_of
-from arena.onnx._graph.data import Array, Type
 from arena.onnx._fold.evaluate import Evaluator
-from arena.onnx._graph.ir import TINY, Body, Op, Reference, Value, attribute_key
 from arena.onnx._fold.merge import merge_constants, small_key
 from arena.onnx._fold.rules import RULES
+from arena.onnx._graph.data import Array, Type
+from arena.onnx._graph.ir import TINY, Body, Op, Reference, Value, attribute_key
 
 
 class Sweep:

@@ -28,6 +28,10 @@ DeclaredShape: TypeAlias = tuple[int | str | None, ...]  # Numbers, names and bl
 
 TINY = 128  # A constant of up to so many bytes weighs no more than the node that computes it.
 
+# The rules leave alone an operator that was defined anew after these opsets.
+_LAST_STUDIED_OPSET = 29
+_LAST_STUDIED = {"Gemm": 28}  # Gemm 29 takes operands of any rank.
+
 _unknowns = itertools.count()
 _RANDOM = frozenset(
     {"Bernoulli", "Multinomial"}
@@ -179,7 +183,7 @@ class Op:
     __slots__ = (
         *("attrs", "bodies", "callee", "captures", "domain", "inputs", "node", "opset"),
         *("is_skipped", "is_unknown", "new_name", "outputs", "pending", "refusal", "rewritten"),
-        *("schema", "type"),
+        *("kind", "schema", "type"),
     )
 
     def __init__(
@@ -197,7 +201,9 @@ class Op:
         self.node = node  # For the writer: the model's own, unless a pass made this one.
         self.inputs, self.outputs = inputs, outputs
         self.attrs: dict[str, Any] = {}
-        self.schema = schema_of(kind, domain, opset)  # None unless its meaning is known.
+        # `schema` is None unless its meaning is known. `kind` is the type of a standard operator
+        # whose meaning the rules were written for, and empty for any other.
+        self.schema, self.kind = _meaning(kind, domain, opset)
         self.bodies: Sequence[Body] = ()
         self.captures: Sequence[Value] = ()  # What its bodies read from outside.
         self.callee: Body | None = None
@@ -225,11 +231,6 @@ class Op:
         return bool(getattr(self.node, "device_configurations", None))
 
     @property
-    def kind(self) -> str:
-        """The type of a standard operator whose meaning is known, and empty for any other."""
-        return self.type if self.schema and not self.domain else ""
-
-    @property
     def reads(self) -> list[Value]:
         return [*filter(None, self.inputs), *self.captures]
 
@@ -250,7 +251,14 @@ class Op:
     def rewrite(self, kind: str, inputs: Sequence[Value | None], **attrs: Any) -> None:
         """Compute the same results in another way."""
         self.type, self.inputs, self.attrs, self.rewritten = kind, list(inputs), attrs, True
-        self.schema = schema_of(kind, self.domain, self.opset)
+        self.look_up()
+
+    def look_up(self) -> None:
+        """Take the meaning that its type has in its opset."""
+        self.schema, self.kind = _meaning(self.type, self.domain, self.opset)
+
+    def forget_meaning(self) -> None:
+        self.schema, self.kind = None, ""
 
     @property
     def is_foreign(self) -> bool:
@@ -365,6 +373,18 @@ def schema_of(kind: str, domain: str, opset: int) -> onnx.defs.OpSchema | None:
         return onnx.defs.get_schema(kind, opset, domain)
     except onnx.defs.SchemaError:
         return None
+
+
+def kind_of(kind: str, domain: str, opset: int) -> str:
+    """What `Op.kind` is for such a node."""
+    return _meaning(kind, domain, opset)[1]
+
+
+@functools.lru_cache(maxsize=4096)
+def _meaning(kind: str, domain: str, opset: int) -> tuple[onnx.defs.OpSchema | None, str]:
+    schema = schema_of(kind, domain, opset)
+    is_studied = schema and schema.since_version <= _LAST_STUDIED.get(kind, _LAST_STUDIED_OPSET)
+    return schema, kind if is_studied and not domain else ""
 
 
 def attribute_key(op: Op) -> tuple[Any, ...]:

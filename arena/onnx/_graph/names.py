@@ -53,16 +53,18 @@ def _separate(body: Body) -> set[str]:
             _redirect(inner, hidden.intersection(op.captures), aliases)
     if not later:
         return interface
+    clashes += aliases.values()
     clashes += (value for value in body.constants if value.name in later)
-    places = {value: index for index, value in enumerate(body.outputs)}
+    outputs = {*body.outputs}
     for value in clashes:
-        if value in places:
+        if value in outputs:
             copy = Value(body)
             copy.take_name_of(value)
             copy.is_output, value.is_output, value.declared = True, False, None
             body.outputs = [copy if output is value else output for output in body.outputs]
             body.ops.append(Op("Identity", [value], [copy], body.opset))
-        value.name = ""
+        while value.name in later:
+            value.name += "_outer"
     body.ops[:0] = (Op("Identity", [old], [new], body.opset) for old, new in aliases.items())
     return interface | later
 
@@ -73,7 +75,7 @@ def _redirect(body: Body, hidden: set[Value], aliases: dict[Value, Value]) -> No
         for op in inner.ops:
             for index, value in enumerate(op.inputs):
                 if value in hidden:
-                    op.inputs[index] = aliases.setdefault(value, Value(value.body))
+                    op.inputs[index] = aliases.setdefault(value, Value(value.body, value.name))
 
 
 class _Namer:

@@ -41,11 +41,11 @@ def add_op(program: Program, body: Body, op: Op, kinds: Kinds, *, keep_constant:
     form = op.type, op.domain, op.opset, len(inputs), absent, len(op.outputs), kinds
     op.is_unknown = not (_is_valid(*form) and any(op.outputs))
     if program.functions and (callee := program.functions.get(_key(op))):
-        op.schema = None
+        op.forget_meaning()
         op.is_unknown = op.domain in _RUNTIME_DOMAINS or any(kind == OPAQUE for _, kind in kinds)
         op.callee = None if op.domain in _RUNTIME_DOMAINS else callee
     elif op.is_unknown or Reference in map(type, attrs.values()):
-        op.schema = None
+        op.forget_meaning()
     elif op.type == "Constant" and len(attrs) == 1 and not (keep_constant or op.domain):
         op.result.become(literal(*next(iter(attrs.items()))))
         return True

@@ -86,9 +86,8 @@ def _inference_operands(proto: onnx.ModelProto) -> set[int]:
         for message in walk(root) if names else ():
             if type(message) is _Tensor and message.name in names:
                 found.add(id(message))
-            elif type(message) is onnx.NodeProto and message.op_type == "Constant":
-                if names.intersection(message.output):
-                    found.update(id(attribute.t) for attribute in message.attribute)
+            elif type(message) is onnx.NodeProto and names.intersection(message.output):
+                found.update(id(attribute.t) for attribute in message.attribute)
         return names
 
     for key in _callees_first(calls):
@@ -100,7 +99,9 @@ def _inference_operands(proto: onnx.ModelProto) -> set[int]:
 
 
 def _callees_first(calls: dict[Any, set[Any]]) -> list[Any]:
-    order = graphlib.TopologicalSorter({key: called & calls.keys() for key, called in calls.items()})
+    order = graphlib.TopologicalSorter(
+        {key: called & calls.keys() for key, called in calls.items()}
+    )
     try:
         return [*order.static_order()]
     except graphlib.CycleError:

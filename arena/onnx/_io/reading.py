@@ -38,14 +38,16 @@ _FEW_FILES, _WORTH_A_DESCRIPTOR = 128, 64 * 1024
 
 @contextlib.contextmanager
 def opened(ctx: arena.Context, path: StrPath) -> Iterator[Source]:
-    """The model at `path`, for a block that takes its tensors. Each `FormatError` names the file."""
+    """The model at `path`, for a block that takes its tensors. Errors name the file."""
     path = Path(path)
     # Without O_NONBLOCK, opening a pipe would wait for a writer.
     with open(path, "rb", 0, opener=lambda p, flags: os.open(p, flags | os.O_NONBLOCK)) as file:
         status = os.fstat(file.fileno())
         try:
             if not stat.S_ISREG(status.st_mode):
-                raise FormatError("is a pipe or a device, which cannot be mapped. Save it to a file.")
+                raise FormatError(
+                    "is a pipe or a device, which cannot be mapped. Save it to a file."
+                )
             yield Source(ctx, path, functools.partial(_read, file.fileno()), status.st_size)
             # The weights were mapped by name, so a writer may have put others under that name.
             now = path.stat()

@@ -104,7 +104,7 @@ def interrupt_at(call):
 
     def trace(frame, event, argument):
         source = frame.f_code.co_filename
-        if ("_fold" in source or "onnx_ir" in source) and next(calls) == call:
+        if ("arena/onnx/" in source or "onnx_ir" in source) and next(calls) == call:
             raise KeyboardInterrupt
 
     previous = sys.gettrace()
@@ -122,7 +122,7 @@ def test_an_interrupt_anywhere_leaves_an_equivalent_model(fold, ctx):
     arena.onnx.fold(loaded.clone())  # The first fold fills caches, and so makes more calls.
     with interrupt_at(None) as calls:
         arena.onnx.fold(loaded)
-    for call in range(next(calls) - 1, 0, -23):
+    for call in range(next(calls) + 100, 0, -37):
         loaded = fold.load(network())
         blobs = ctx.stats().live_blobs
         with contextlib.suppress(KeyboardInterrupt), interrupt_at(call):

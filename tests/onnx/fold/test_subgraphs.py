@@ -16,7 +16,7 @@ def test_bodies_are_folded_and_keep_the_outer_constants_they_need(fold):
     before = model(BRANCHES.format(condition="given"), w=normal(2, 3), u=normal(2))
     folded = fold(before)
     assert folded.ops == ["If", "Add", "Relu", "Mul"]
-    assert [tensor.name for tensor in folded.proto.graph.initializer] == ["out"]
+    assert [tensor.name for tensor in folded.proto.graph.initializer] == ["out_outer"]
     assert_same_outputs(before, folded.proto, {"x": normal(3, 2), "given": np.array(False)})
 
 
@@ -81,7 +81,9 @@ def test_a_merge_never_lets_an_inner_name_hide_an_outer_one(fold):
         y = Loop(two, yes, w) <body = b (int64 i, bool go, float[2] x) => (bool on, float[2] z) {
             on = Identity(go)
             z = Sub(x, same) }> }"""
-    assert fold(model(text, two=2, yes=True, w=normal(2))).ops == ["Loop", "Identity", "Sub"]
+    folded = fold(model(text, two=2, yes=True, w=normal(2)))
+    assert folded.ops == ["Identity", "Loop", "Identity", "Sub"]
+    assert folded.proto.graph.node[1].attribute[0].g.input[2].name == "x"
 
 
 FUNCTION = """
