@@ -23,7 +23,9 @@ def add_parser(commands: Commands) -> None:
         description="Write the constants of a model under their names, in little memory.",
         epilog=_EXAMPLES,
     )
-    parser.add_argument("input", metavar="IN", help="an ONNX or safetensors file")
+    parser.add_argument(
+        "input", metavar="IN", help="an ONNX or safetensors file, or the index or folder of shards"
+    )
     parser.add_argument(
         "-o", "--output", metavar="OUT", required=True, help="the file to write; for C, the folder"
     )
@@ -81,7 +83,7 @@ def _implied_format(output: str) -> str:
 
 
 def _constants(ctx: arena.Context, path: str) -> dict[str, arena.Blob]:
-    from arena.export._safetensors import is_safetensors, load_safetensors
+    from arena._host.safetensors import is_safetensors, load_safetensors
 
     if is_safetensors(path):
         return load_safetensors(ctx, path)

@@ -1,6 +1,7 @@
 """Constants out to devices: C that links without a parser, and safetensors."""
 
+from arena._host.safetensors import load_safetensors
 from arena.export._c import to_c
-from arena.export._safetensors import load_safetensors, save_safetensors
+from arena.export._safetensors import save_safetensors
 
 __all__ = ["load_safetensors", "save_safetensors", "to_c"]

@@ -1,11 +1,13 @@
 """Constants as C: a header, an assembly file with a table of DLTensors, and the binary."""
 
+import hashlib
 import re
 import struct
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from string import Template
+from typing import Any
 
 from arena import Blob
 from arena._host.files import Progress, StrPath, replacing, write_pieces
@@ -72,7 +74,8 @@ def to_c(
     with _made(Path(folder)), replacing(*paths) as (data, assembly, header):
         binary = lay_out(tensors)
         write_pieces(data, binary.pieces, progress)
-        assembly.write(_assembly(prefix, tensors, binary, embed).encode())
+        stamp = _stamp(data) if embed else None
+        assembly.write(_assembly(prefix, tensors, binary, stamp).encode())
         header.write(_header(prefix, embed).encode())
 
 
@@ -115,18 +118,29 @@ def _header(prefix: str, embed: bool) -> str:
     )
 
 
+def _stamp(binary: Any) -> bytes:
+    """A digest of the file that was just written."""
+    from blake3 import blake3
+
+    binary.seek(0)
+    return hashlib.file_digest(binary, blake3).digest()  # type: ignore[arg-type]
+
+
 def _assembly(
-    prefix: str, tensors: Sequence[Tensor[DLDataType]], binary: Binary, embed: bool
+    prefix: str, tensors: Sequence[Tensor[DLDataType]], binary: Binary, stamp: bytes | None
 ) -> str:
+    """With a stamp, the binary is embedded."""
     # Without the binary nothing here depends on the values, so new weights change no source.
-    offsets = binary.offsets if embed else [0] * len(tensors)
-    if embed:
-        storage = _fill("embedded.S.in", prefix=prefix, size=binary.size)
+    offsets = binary.offsets if stamp else [0] * len(tensors)
+    high, low = struct.unpack_from("<2i", stamp or bytes(8))  # Some assemblers count in 32 bits.
+    fields = {"prefix": prefix, "stamp_high": high, "stamp_low": low}
+    if stamp:
+        storage = _fill("embedded.S.in", size=binary.size, **fields)
     else:
         digest = ", ".join(map(hex, struct.unpack("<4Q", binary.layout_digest)))
-        storage = _fill("loaded.S.in", prefix=prefix, digest=digest)
+        storage = _fill("loaded.S.in", digest=digest, **fields)
     entries = "".join(map(_entry, tensors, offsets))
-    return _fill("table.S.in", prefix=prefix, storage=storage, entries=entries, count=len(tensors))
+    return _fill("table.S.in", storage=storage, entries=entries, count=len(tensors), **fields)
 
 
 def _entry(tensor: Tensor[DLDataType], offset: int) -> str:

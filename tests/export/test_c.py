@@ -53,6 +53,43 @@ def test_it_builds_from_another_folder(folder, compiler):
     assert_holds(dumped(program), ARRAYS)
 
 
+@pytest.mark.parametrize("embed", [True, False])
+@pytest.mark.parametrize("decoy", ["current folder", "binary alone", "earlier -I"])
+def test_another_binary_of_that_name_and_size_is_never_linked(ctx, folder, compiler, decoy, embed):
+    other = folder.parent / ("other" if decoy == "earlier -I" else ".")
+    to_c(put_all(ctx, ARRAYS | {"scalar": np.array(3.5)}), other, embed=embed)
+    if decoy == "binary alone":
+        (other / "weights.S").unlink()
+    options = ["-Wa,-Iother", "-Wa,-Iexport", "-c", "export/weights.S"]
+    result = subprocess.run([compiler, *options], cwd=folder.parent, capture_output=True)
+    assert result.returncode != 0
+    assert b"would be linked" in result.stderr
+
+
+def test_a_copy_of_the_same_export_in_the_current_folder_does_no_harm(ctx, folder, compiler):
+    to_c(put_all(ctx, ARRAYS), folder.parent)
+    program = build(folder.parent, DUMP, compiler=compiler, sources=["export/weights.S"])
+    assert_holds(dumped(program), ARRAYS)
+
+
+@pytest.mark.ci
+@pytest.mark.parametrize("embed", [True, False])
+@pytest.mark.parametrize(
+    ("command", "features"),
+    [
+        ("gcc -fcf-protection=full", "IBT, SHSTK"),
+        ("clang --target=i386-linux -fuse-ld=lld -fcf-protection=full", "IBT, SHSTK"),
+        ("aarch64-linux-gnu-gcc -mbranch-protection=standard", "BTI, PAC"),
+    ],
+)
+def test_a_program_keeps_its_protection_of_branches(ctx, tmp_path, embed, command, features):
+    to_c(put_all(ctx, ARRAYS), tmp_path, embed=embed)
+    (tmp_path / "code.c").write_text("int one(void) { return 1; }\n")
+    options = ["-shared", "-fPIC", "-nostdlib", "-Wl,--fatal-warnings", "code.c", "weights.S"]
+    subprocess.run([*command.split(), *options], cwd=tmp_path, check=True)
+    assert features in run("readelf", "-n", tmp_path / "a.out").stdout
+
+
 def test_it_works_as_a_shared_library(folder, compiler):
     library = [compiler, "-shared", "-Wl,-z,text", "weights.S", "-o", "libweights.so"]
     subprocess.run(library, cwd=folder, check=True)
