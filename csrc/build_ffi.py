@@ -1,4 +1,4 @@
-"""Describes the extension module `arena._core` to cffi, from the header that the C code uses."""
+"""Describes the extension module `arena._core` to cffi, from the headers that the C code uses."""
 
 import re
 from pathlib import Path
@@ -6,19 +6,21 @@ from pathlib import Path
 from cffi import FFI
 
 CSRC = Path("csrc")
+HEADERS = [CSRC / "base.h", CSRC / "api" / "python.h"]
 
 
 def files(pattern: str) -> list[str]:
-    return sorted(str(path) for part in ("core", "kernels") for path in (CSRC / part).glob(pattern))
+    layers = ("os", "kernels", "heap")
+    return sorted(str(path) for layer in layers for path in (CSRC / layer).glob(pattern))
 
 
 ffi = FFI()
-ffi.cdef(re.sub(r"(?m)^#.*$", "", (CSRC / "arena.h").read_text()))
+ffi.cdef(re.sub(r"(?m)^#.*$", "", "".join(header.read_text() for header in HEADERS)))
 ffi.set_source(
     "arena._core",
-    '#include "arena.h"',
-    sources=files("*.c"),
-    depends=[str(CSRC / "arena.h"), *files("*.h")],
+    '#include "api/python.h"',
+    sources=[*files("*.c"), str(CSRC / "api" / "python.c")],
+    depends=[*map(str, HEADERS), *files("*.h")],
     include_dirs=[str(CSRC)],
     extra_compile_args=["-std=gnu11", "-O2", "-fvisibility=hidden", "-D_GNU_SOURCE=1"],
 )

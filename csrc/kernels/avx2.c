@@ -1,4 +1,4 @@
-#include "kernels/kernels.h"
+#include "kernels/cpu.h"
 
 #ifdef __x86_64__
 #include <cpuid.h>

@@ -1,11 +1,11 @@
 /* Strided copies in memory. */
-#include <pthread.h>
-#include <sched.h>
 #include <stdlib.h>
 #include <string.h>
 
+#include "kernels/cpu.h"
 #include "kernels/kernels.h"
 #include "kernels/loops.h"
+#include "os/os.h"
 
 enum {
     /* A block of a transpose: this many source rows, of this many bytes each. */
@@ -13,6 +13,8 @@ enum {
     BLOCK_BYTES = 512,
     PREFETCH_ROWS = 4,
     CACHE_LINE = 64,
+    STAGE_PITCH = BLOCK_BYTES + CACHE_LINE,
+    STAGE_BYTES = BLOCK_ROWS * STAGE_PITCH,
     /* Below this, starting a second thread costs more than it gains. */
     SHARED_COPY = 8 << 20,
 };
@@ -22,6 +24,7 @@ typedef struct {
     const char *from;
     Loops loops;
     bool transposes; /* the source is nearest along the last loop but one */
+    char *stage;     /* where each block's source rows are gathered first, or NULL */
 } Copy;
 
 static int64_t min(int64_t a, int64_t b) {
@@ -54,18 +57,15 @@ static Transpose *vector_kernel(arena_axis rows, arena_axis columns, int64_t ite
 }
 
 static void transpose_block(char *to, const char *from, arena_axis rows, arena_axis columns,
-                            int64_t item) {
-    /* Source rows that lie far apart defeat the prefetcher, and fight for one cache set when the
-     * distance is a power of two. Gathered here, each is read once and in one run. */
-    _Alignas(CACHE_LINE) char staged[BLOCK_ROWS][BLOCK_BYTES + CACHE_LINE];
-    if (rows.from == item && llabs(columns.from) > (int64_t)sizeof *staged) {
+                            int64_t item, char *stage) {
+    if (stage) {
         for (int64_t i = 0; i < columns.count; i++) {
             for (int64_t at = 0; at < rows.count * item; at += CACHE_LINE)
                 __builtin_prefetch(from + (i + PREFETCH_ROWS) * columns.from + at);
-            memcpy(staged[i], from + i * columns.from, (size_t)(rows.count * item));
+            memcpy(stage + i * STAGE_PITCH, from + i * columns.from, (size_t)(rows.count * item));
         }
-        from = staged[0];
-        columns.from = sizeof *staged;
+        from = stage;
+        columns.from = STAGE_PITCH;
     }
     Transpose *kernel = vector_kernel(rows, columns, item);
     if (kernel) {
@@ -80,14 +80,15 @@ static void transpose_block(char *to, const char *from, arena_axis rows, arena_a
 }
 
 static void transpose_plane(char *to, const char *from, arena_axis rows, arena_axis columns,
-                            int64_t item) {
+                            int64_t item, char *stage) {
     int64_t height = BLOCK_BYTES / item;
     for (int64_t r = 0; r < rows.count; r += height)
         for (int64_t c = 0; c < columns.count; c += BLOCK_ROWS)
             transpose_block(
                 to + r * rows.to + c * columns.to, from + r * rows.from + c * columns.from,
                 (arena_axis){min(height, rows.count - r), rows.from, rows.to},
-                (arena_axis){min(BLOCK_ROWS, columns.count - c), columns.from, columns.to}, item);
+                (arena_axis){min(BLOCK_ROWS, columns.count - c), columns.from, columns.to}, item,
+                stage);
 }
 
 static void copy_from_depth(const Copy *copy, char *to, const char *from, int depth) {
@@ -96,13 +97,13 @@ static void copy_from_depth(const Copy *copy, char *to, const char *from, int de
     if (left == 1)
         copy_line(to, from, *axis, copy->loops.item);
     else if (left == 2 && copy->transposes)
-        transpose_plane(to, from, axis[0], axis[1], copy->loops.item);
+        transpose_plane(to, from, axis[0], axis[1], copy->loops.item, copy->stage);
     else
         for (int64_t i = 0; i < axis->count; i++)
             copy_from_depth(copy, to + i * axis->to, from + i * axis->from, depth + 1);
 }
 
-static void *run(void *argument) {
+static void *run_copy(void *argument) {
     const Copy *copy = argument;
     copy_from_depth(copy, copy->to, copy->from, 0);
     return NULL;
@@ -124,9 +125,14 @@ static bool pair_nearest_loops(Loops *loops) {
 static bool is_worth_two_threads(const Loops *loops) {
     int64_t size = loops->item;
     for (int i = 0; i < loops->rank; i++) size *= loops->axes[i].count;
-    cpu_set_t cpus;
-    return size >= SHARED_COPY && sched_getaffinity(0, sizeof cpus, &cpus) == 0 &&
-           CPU_COUNT(&cpus) > 1;
+    return size >= SHARED_COPY && os_cpu_count() > 1;
+}
+
+/* Source rows that lie far apart defeat the prefetcher, and fight for one cache set when the
+ * distance is a power of two. Gathered in a stage, each is read once and in one run. */
+static bool gains_from_stage(const Copy *copy) {
+    const arena_axis *last = &copy->loops.axes[copy->loops.rank - 1];
+    return copy->transposes && last[-1].from == copy->loops.item && llabs(last->from) > STAGE_PITCH;
 }
 
 static void run_in_halves(Copy *first) {
@@ -136,14 +142,8 @@ static void run_in_halves(Copy *first) {
     second.loops.axes[0].count -= outer->count;
     second.to += outer->count * outer->to;
     second.from += outer->count * outer->from;
-
-    pthread_t helper;
-    bool helped = pthread_create(&helper, NULL, run, &second) == 0;
-    run(first);
-    if (helped)
-        pthread_join(helper, NULL);
-    else
-        run(&second);
+    if (second.stage) second.stage += STAGE_BYTES;
+    os_run_both(run_copy, first, &second);
 }
 
 void copy_strided(char *to, const char *from, size_t item, const arena_axis *axes, int rank) {
@@ -156,13 +156,18 @@ void copy_strided(char *to, const char *from, size_t item, const arena_axis *axe
         return;
     }
     copy.transposes = pair_nearest_loops(&copy.loops);
-    if (is_worth_two_threads(&copy.loops))
+    size_t threads = is_worth_two_threads(&copy.loops) ? 2 : 1;
+    /* A stage is too large for the caller's stack. If there is no memory, the copy does without. */
+    char *stages = gains_from_stage(&copy) ? malloc(threads * STAGE_BYTES + CACHE_LINE) : NULL;
+    copy.stage = stages ? stages + -(uintptr_t)stages % CACHE_LINE : NULL;
+    if (threads == 2)
         run_in_halves(&copy);
     else
-        run(&copy);
+        run_copy(&copy);
+    free(stages);
 }
 
-void arena_read_memory(const char *from, char *to, const arena_selection *selection) {
+void copy_selection(char *to, const char *from, const arena_selection *selection) {
     size_t item = selection->item;
     if (!selection->picks) copy_strided(to, from, item, selection->axes, selection->rank);
     for (size_t i = 0; i < selection->pick_count; i++)

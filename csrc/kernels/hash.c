@@ -1,8 +1,9 @@
-/* The hash for uniquing. It is never stored and never trusted, so it only has to be fast and to
- * spread well: four independent lanes of 64 x 64 -> 128 bit multiplications. */
+/* The hash for uniquing, and for the spill file's checksums. It never outlives the process, so it
+ * only has to be fast and to spread well: four independent lanes of 64 x 64 -> 128 bit
+ * multiplications. */
 #include <string.h>
 
-#include "arena.h"
+#include "kernels/kernels.h"
 
 enum { LANES = 4, STRIPE = 16 * LANES };
 
@@ -26,7 +27,7 @@ static inline void absorb(uint64_t *lanes, const char *stripe) {
     }
 }
 
-uint64_t arena_hash(void *to, const void *from, size_t size) {
+uint64_t hash_bytes(void *to, const void *from, size_t size) {
     uint64_t lanes[LANES] = {SALT[0], SALT[1], SALT[2], SALT[3]};
     const char *bytes = from;
     size_t rest = size % STRIPE, bulk = size - rest;

@@ -1,26 +1,27 @@
-/* The routines that differ from one CPU to another. */
+/* Copies, casts and the hash. They know nothing of the heap. */
 #pragma once
 
-#include "arena.h"
+#include "base.h"
 
-/* Item [r][c] of `to` becomes item [c][r] of `from`. Pitches are in bytes.
- * Needs at least one tile: 16 bytes of rows and `tile_bytes` of columns. */
-typedef void Transpose(char *to, int64_t to_pitch, const char *from, int64_t from_pitch,
-                       int64_t rows, int64_t columns);
-/* `count` is a multiple of CAST_BATCH. */
-typedef void Cast(char *to, const char *from, size_t count);
+/* Hashes `from`, and copies it in the same pass unless `to` is NULL. */
+INTERNAL uint64_t hash_bytes(void *to, const void *from, size_t size);
 
-enum { CAST_BATCH = 16 };
+INTERNAL void copy_strided(char *to, const char *from, size_t item, const arena_axis *axes,
+                           int rank);
+INTERNAL void copy_selection(char *to, const char *from, const arena_selection *selection);
 
-/* NULL stands for the portable way: plain loops for a transpose, the caller's own for a cast. */
+/* Bytes that are not in memory. `read` gives all that it is asked for, or a negative status. */
 typedef struct {
-    const char *name;
-    int64_t tile_bytes;
-    Transpose *transpose[4]; /* for items of 1, 2, 4 and 8 bytes */
-    Cast *cast[4];           /* by arena_conversion */
-} Kernels;
+    int (*read)(void *context, int64_t offset, void *to, size_t size);
+    void *context;
+} ByteSource;
 
-const Kernels *kernels_in_use(void);
-/* NULL where the build or the CPU lacks the instructions. */
-const Kernels *kernels_avx2(void);
-const Kernels *kernels_neon(void);
+INTERNAL int read_selection(char *to, ByteSource source, int64_t offset,
+                            const arena_selection *selection);
+
+/* Rounds to nearest even. False, with nothing written, if these kernels have no such cast. */
+INTERNAL bool cast_items(arena_conversion conversion, void *to, const void *from, size_t count);
+
+/* The kernel sets that this CPU can run, the default first; NULL past the last. */
+INTERNAL const char *kernels_name(int index);
+INTERNAL void kernels_use(int index);

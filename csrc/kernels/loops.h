@@ -1,7 +1,7 @@
 /* The loops of a strided copy, in their simplest form. */
 #pragma once
 
-#include "arena.h"
+#include "base.h"
 
 typedef struct {
     int64_t from, to; /* where the first item now lies on each side */
@@ -12,8 +12,7 @@ typedef struct {
 
 typedef enum { IN_SOURCE_ORDER, IN_TARGET_ORDER } LoopOrder;
 
-void copy_strided(char *to, const char *from, size_t item, const arena_axis *axes, int rank);
-
 /* Turns and sorts the loops so that one side is walked forwards, and merges what it can.
  * False if there is nothing to copy. */
-bool loops_simplify(Loops *loops, size_t item, const arena_axis *axes, int rank, LoopOrder order);
+INTERNAL bool loops_simplify(Loops *loops, size_t item, const arena_axis *axes, int rank,
+                             LoopOrder order);

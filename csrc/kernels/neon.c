@@ -1,4 +1,4 @@
-#include "kernels/kernels.h"
+#include "kernels/cpu.h"
 
 #ifdef __aarch64__
 #include <arm_neon.h>

@@ -5,7 +5,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "arena.h"
+#include "api/python.h"
 
 #define CHECK(condition)                                                                           \
     ((condition)                                                                                   \

@@ -8,8 +8,8 @@ import pytest
 
 HERE = Path(__file__).parent
 CSRC = HERE.parents[1] / "csrc"
-SOURCES = [*CSRC.glob("core/*.c"), *CSRC.glob("kernels/*.c"), *HERE.glob("*.c")]
-FLAGS = ["-std=gnu11", "-D_GNU_SOURCE", "-U_FORTIFY_SOURCE", "-g", "-Wall", "-Wextra", "-Werror"]
+SOURCES = [*CSRC.glob("[ohk]*/*.c"), CSRC / "api/python.c", *HERE.glob("*.c")]
+FLAGS = ["-std=gnu11", "-D_GNU_SOURCE", "-U_FORTIFY_SOURCE", "-DTARENA_DEBUG", "-Wall", "-Wextra", "-Werror"]
 FALLIBLE = ["calloc", "mmap", "open", "pread", "pwrite", "pthread_create"]
 EVERYTHING = ["kernels", "heap", "faults", "threads"]
 

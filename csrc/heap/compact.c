@@ -6,13 +6,13 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "core/heap.h"
+#include "heap/heap.h"
 
 typedef Blob *Tenant;
 
 static bool is_sparse(const Slab *slab, bool thorough) {
     size_t waste = slab->resident - slab->live;
-    return slab->punched || (waste >= page_size() && (thorough || waste > slab->resident / 16));
+    return slab->punched || (waste >= os_page_size() && (thorough || waste > slab->resident / 16));
 }
 
 static int by_address(const void *left, const void *right) {
@@ -27,7 +27,7 @@ static bool move_out(arena_heap *heap, Blob *blob, bool may_open_slab) {
     if (!may_open_slab && !slab_has_room(slabs, blob->size)) return false;
     if (!storage_fits(heap, blob->size, false)) return false;
     Place place;
-    if (storage_allocate(heap, blob->size, false, &place)) return false;
+    if (storage_place(heap, blob->size, false, &place)) return false;
     memcpy(place.bytes, blob->bytes, blob->size);
     slab_free(slabs, blob->slab, blob->bytes, blob->size);
     blob->bytes = place.bytes;
@@ -42,6 +42,7 @@ static size_t slide_down(Slabs *slabs, Slab *slab, Tenant *tenants, size_t count
     for (size_t i = 0; i < count; i++) {
         Blob *blob = tenants[i];
         char *to = slab->base + slab->top;
+        ASSERT(blob_can_move(blob) && to <= blob->bytes); /* I6, I7 */
         if (to != blob->bytes) {
             blob->bytes = memmove(to, blob->bytes, blob->size);
             moved += blob->size;
@@ -60,13 +61,13 @@ static void punch(Slabs *slabs, Slab *slab, Tenant *tenants, size_t count) {
     for (size_t i = 0; i < count; i++) {
         if (tenants[i]->slab != slab) continue;
         size_t offset = (size_t)(tenants[i]->bytes - slab->base);
-        size_t first = offset & ~(page_size() - 1);
+        size_t first = offset & ~(os_page_size() - 1);
         size_t end = pages_round(offset + slab_footprint(tenants[i]->size));
-        if (first > covered_to) pages_discard(slab->base + covered_to, first - covered_to);
+        if (first > covered_to) os_discard(slab->base + covered_to, first - covered_to);
         resident += end - (first > covered_to ? first : covered_to);
         covered_to = end;
     }
-    if (covered_to < SLAB_SIZE) pages_discard(slab->base + covered_to, SLAB_SIZE - covered_to);
+    if (covered_to < SLAB_SIZE) os_discard(slab->base + covered_to, SLAB_SIZE - covered_to);
     slab->punched = true;
     slab_set_resident(slabs, slab, resident);
 }
@@ -122,7 +123,7 @@ size_t compact(arena_heap *heap, bool thorough) {
         }
         tenants.items[tenants.count++] = blob;
     }
-    qsort(tenants.items, tenants.count, sizeof(Tenant), by_address);
+    if (tenants.count) qsort(tenants.items, tenants.count, sizeof(Tenant), by_address);
     if (heap->slabs.current && heap->slabs.current->compacting) heap->slabs.current = NULL;
 
     size_t moved = 0;

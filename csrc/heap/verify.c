@@ -1,7 +1,8 @@
 /* The verifier: walks the whole heap and checks the invariants at the top of heap.h. */
 #include <stdlib.h>
 
-#include "core/heap.h"
+#include "heap/heap.h"
+#include "kernels/kernels.h"
 
 #define TEXT(value) #value
 #define LINE(value) TEXT(value)
@@ -72,7 +73,7 @@ static const char *check_index(arena_heap *heap) {
         REQUIRE("I4", found);
         if (blob->bytes)
             REQUIRE("I4", blob->hash ==
-                              index_key(blob->layout, arena_hash(NULL, blob->bytes, blob->size)));
+                              index_key(blob->layout, hash_bytes(NULL, blob->bytes, blob->size)));
     }
     REQUIRE("I4", stored == heap->index.count);
     return NULL;
@@ -123,14 +124,14 @@ static const char *check_overlaps(arena_heap *heap, Span *spans) {
         size_t size = slab_footprint(blob->size);
         if (blob->bytes && !blob->on_file) {
             uintptr_t start = (uintptr_t)blob->bytes;
-            REQUIRE("I7", start % (blob->slab ? BLOB_ALIGNMENT : page_size()) == 0);
+            REQUIRE("I7", start % (blob->slab ? BLOB_ALIGNMENT : os_page_size()) == 0);
             if (blob->slab) REQUIRE("I7", blob->slab->base <= blob->bytes);
             if (blob->slab) REQUIRE("I7", blob->bytes + size <= blob->slab->base + blob->slab->top);
             spans[count++] = (Span){NULL, start, start + size};
         }
         if (!blob->declared && blob->spilled.file) {
             uintptr_t start = (uintptr_t)blob->spilled.offset;
-            spans[count++] = (Span){blob->spilled.file, start, start + size};
+            spans[count++] = (Span){blob->spilled.file, start, start + spill_footprint(blob->size)};
         }
     }
     for (size_t i = 0; i < heap->spill.gaps.count; i++) {
@@ -145,8 +146,7 @@ static const char *check_overlaps(arena_heap *heap, Span *spans) {
     return NULL;
 }
 
-const char *arena_verify(arena_heap *heap) {
-    heap_lock(heap);
+const char *heap_verify(arena_heap *heap) {
     Counts *counts = calloc(heap->table.count + 1, sizeof *counts);
     Span *spans = calloc(2 * heap->table.count + heap->spill.gaps.count + 1, sizeof *spans);
     const char *fault = counts && spans ? check_table(heap) : "no memory for the verifier";
@@ -154,7 +154,6 @@ const char *arena_verify(arena_heap *heap) {
     if (!fault) fault = check_statistics(heap);
     if (!fault) fault = check_overlaps(heap, spans);
     if (!fault) fault = check_index(heap);
-    heap_unlock(heap);
     free(counts);
     free(spans);
     return fault;

@@ -1,8 +1,10 @@
 /* Chooses the kernels at run time. */
-#include "kernels/kernels.h"
+#include "kernels/cpu.h"
 
 #include <stdatomic.h>
 #include <string.h>
+
+#include "kernels/kernels.h"
 
 static const Kernels portable = {.name = "portable"};
 static const Kernels *_Atomic in_use;
@@ -14,11 +16,11 @@ static const Kernels *available(int index) {
     return NULL;
 }
 
-const char *arena_kernels_name(int index) {
+const char *kernels_name(int index) {
     return available(index) ? available(index)->name : NULL;
 }
 
-void arena_use_kernels(int index) {
+void kernels_use(int index) {
     in_use = available(index);
 }
 
@@ -27,7 +29,7 @@ const Kernels *kernels_in_use(void) {
     return in_use;
 }
 
-bool arena_cast(arena_conversion conversion, void *to, const void *from, size_t count) {
+bool cast_items(arena_conversion conversion, void *to, const void *from, size_t count) {
     Cast *cast = kernels_in_use()->cast[conversion];
     if (!cast) return false;
     bool narrows = conversion == ARENA_FLOAT_TO_HALF || conversion == ARENA_FLOAT_TO_BFLOAT;

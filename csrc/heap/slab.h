@@ -2,10 +2,7 @@
  * There are no size classes and no free lists: compaction takes the holes away. */
 #pragma once
 
-#include <stdbool.h>
-#include <stddef.h>
-
-#include "core/pages.h"
+#include "os/os.h"
 
 enum { SLAB_SIZE = 2 << 20, BLOB_ALIGNMENT = 64 };
 
@@ -31,21 +28,21 @@ static inline size_t slab_footprint(size_t size) {
     return size ? round_up(size, BLOB_ALIGNMENT) : BLOB_ALIGNMENT;
 }
 
-bool slab_has_room(const Slabs *slabs, size_t size);
+INTERNAL bool slab_has_room(const Slabs *slabs, size_t size);
 /* The resident bytes that allocating `size` would add. */
-size_t slab_cost(const Slabs *slabs, size_t size);
+INTERNAL size_t slab_cost(const Slabs *slabs, size_t size);
 /* Allocates in `slabs->current`, opening a new one if need be. NULL if the OS refuses. */
-char *slab_allocate(Slabs *slabs, size_t size);
-void slab_free(Slabs *slabs, Slab *slab, char *bytes, size_t size);
+INTERNAL char *slab_allocate(Slabs *slabs, size_t size);
+INTERNAL void slab_free(Slabs *slabs, Slab *slab, char *bytes, size_t size);
 /* Gives back the unused pages at the end of the current slab, and the slab itself if it is empty.
  */
-void slab_trim(Slabs *slabs);
+INTERNAL void slab_trim(Slabs *slabs);
 
 /* For compaction. */
-void slab_make_current(Slabs *slabs, Slab *slab);
-void slab_set_resident(Slabs *slabs, Slab *slab, size_t resident);
-void slab_forget_garbage(Slabs *slabs, Slab *slab);
-void slab_delete(Slabs *slabs, Slab *slab);
+INTERNAL void slab_make_current(Slabs *slabs, Slab *slab);
+INTERNAL void slab_set_resident(Slabs *slabs, Slab *slab, size_t resident);
+INTERNAL void slab_forget_garbage(Slabs *slabs, Slab *slab);
+INTERNAL void slab_delete(Slabs *slabs, Slab *slab);
 
 /* Under AddressSanitizer, the bytes of a slab that belong to no blob are off limits. */
 #ifdef __SANITIZE_ADDRESS__

@@ -1,32 +1,12 @@
-#include "core/spill.h"
+#include "heap/spill.h"
 
 #include <errno.h>
-#include <fcntl.h>
-#include <limits.h>
-#include <stdio.h>
 #include <stdlib.h>
-#include <unistd.h>
-
-#include "arena.h"
-#include "core/slab.h"
-
-static int open_nameless(const char *directory) {
-    int fd = open(directory, O_TMPFILE | O_EXCL | O_RDWR | O_CLOEXEC, 0600);
-    if (fd >= 0 || errno != EOPNOTSUPP) return fd >= 0 ? fd : -errno;
-
-    /* NFS and FAT have no nameless files, so there it has a name for two system calls. */
-    char path[PATH_MAX];
-    if (snprintf(path, sizeof path, "%s/.arena-XXXXXX", directory) >= PATH_MAX)
-        return -ENAMETOOLONG;
-    if ((fd = mkostemp(path, O_CLOEXEC)) < 0) return -errno;
-    unlink(path);
-    return fd;
-}
 
 static int open_file(Spill *spill) {
     SpillFile *file = calloc(1, sizeof *file);
     if (!file) return -ENOMEM;
-    int fd = open_nameless(spill->directory);
+    int fd = os_open_nameless(spill->directory);
     if (fd < 0) {
         free(file);
         return fd;
@@ -44,7 +24,7 @@ static int by_offset(const void *left, const void *right) {
 static void merge_gaps(Spill *spill) {
     Gap *gaps = spill->gaps.items;
     size_t kept = 0;
-    qsort(gaps, spill->gaps.count, sizeof *gaps, by_offset);
+    if (spill->gaps.count) qsort(gaps, spill->gaps.count, sizeof *gaps, by_offset);
     for (size_t i = 0; i < spill->gaps.count; i++) {
         if (kept && gaps[kept - 1].offset + gaps[kept - 1].size == gaps[i].offset)
             gaps[kept - 1].size += gaps[i].size;
@@ -81,7 +61,7 @@ int spill_allocate(Spill *spill, size_t size, Extent *extent) {
     if (!status && !spill->file) status = open_file(spill);
     if (status) return status;
 
-    int64_t footprint = (int64_t)slab_footprint(size), offset = take_gap(spill, footprint);
+    int64_t footprint = (int64_t)spill_footprint(size), offset = take_gap(spill, footprint);
     if (offset < 0) {
         offset = spill->end;
         spill->end += footprint;
@@ -100,15 +80,14 @@ void spill_free(Spill *spill, Extent extent, size_t size) {
     SpillFile *file = extent.file;
     if (--file->extents == 0) {
         if (file == spill->file) spill_retire(spill);
-        close(file->fd);
+        os_close(file->fd);
         free(file);
     } else if (file == spill->file) {
-        Gap gap = {extent.offset, (int64_t)slab_footprint(size)};
+        Gap gap = {extent.offset, (int64_t)spill_footprint(size)};
+        ASSERT(spill->gaps.count < spill->gaps.capacity && gap.offset + gap.size <= spill->end);
         spill->gaps.items[spill->gaps.count++] = gap;
         spill->unmerged++;
         if (gap.size > spill->gap_limit) spill->gap_limit = gap.size;
-        /* Where the file system can, the disk gets the blocks back now. */
-        if (size >= ARENA_LARGE)
-            fallocate(file->fd, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, gap.offset, gap.size);
+        if (size >= ARENA_LARGE) os_punch_hole(file->fd, gap.offset, gap.size);
     }
 }

@@ -1,43 +1,13 @@
-/* The C core of arena: it owns the bytes, and its caller knows what they mean.
+/* What Python calls. It is internal, and changes with the package: C programs use tensor_arena.h.
+ * The heap owns the bytes, and Python knows what they mean.
  *
- * Every function may be called from any thread. A negative result is an `arena_status` or a
- * negated errno, and means that no blob was created or freed.
- * cffi reads this file as it is, less the preprocessor lines. */
+ * Every function may be called from any thread. A negative result means that no blob was created
+ * or freed. cffi reads this file as it is, less the preprocessor lines. */
 #pragma once
 
-#include <stdbool.h>
-#include <stddef.h>
-#include <stdint.h>
-
-typedef struct arena_heap arena_heap;
-typedef struct arena_thread arena_thread;
-
-/* Positive, increasing, and never reused in the process. */
-typedef int64_t arena_id;
-
-typedef enum {
-    ARENA_OK = 0,
-    ARENA_STALE = -1001,         /* no live blob has this id */
-    ARENA_CLOSED = -1002,        /* the heap was closed */
-    ARENA_OVER_BUDGET = -1003,   /* nothing more can be compacted or spilled */
-    ARENA_NO_CHECKPOINT = -1004, /* this thread has no such checkpoint open */
-    ARENA_PINNED = -1005,        /* the bytes would have to move, but a view points at them */
-    ARENA_SHORT_FILE = -1006,    /* a file ended before the bytes that were asked for */
-    ARENA_SPILL_LOST = -1007,    /* the spill file did not give back what was written to it */
-    ARENA_UNMAPPABLE = -1008,    /* the file can be read, but its file system cannot map it */
-} arena_status;
-
-enum {
-    ARENA_MAX_OPERANDS = 3,
-    ARENA_MAX_RANK = 64,
-    ARENA_LARGE = 262144, /* blobs of this size and more get a mapping of their own */
-};
+#include "base.h"
 
 /* ---- Heaps ---- */
-
-typedef struct {
-    size_t live_blobs, live_bytes, resident_bytes, peak_resident_bytes, pinned_bytes, spilled_bytes;
-} arena_stats;
 
 /* `budget` is SIZE_MAX for none, and `spill_dir` may be NULL. NULL if memory ran out. */
 arena_heap *arena_new(size_t budget, const char *spill_dir);
@@ -48,22 +18,10 @@ void arena_delete(arena_heap *heap);
 arena_stats arena_get_stats(arena_heap *heap);
 /* Walks the whole heap. Returns NULL, or the first broken invariant. */
 const char *arena_verify(arena_heap *heap);
+/* The back end that this was built with. */
+const char *arena_os_name(void);
 
 /* ---- Views ---- */
-
-/* Keeps bytes in place. Starts zeroed; releasing it again, or unused, does nothing. */
-typedef struct {
-    arena_heap *heap;
-    arena_id id;
-    char *bytes;
-    bool is_loan;
-} arena_view;
-
-typedef enum {
-    ARENA_TO_FILL, /* every byte will be written, so the pages are faulted in ahead */
-    ARENA_ZEROED,
-    ARENA_SCRATCH, /* any bytes will do, and some may never be touched */
-} arena_purpose;
 
 int arena_view_blob(arena_heap *heap, arena_id id, arena_view *view);
 /* A draft: writable bytes that belong to the view alone, unless `arena_publish` makes them a blob.
@@ -79,6 +37,7 @@ void arena_rest_file_pages(char *start, size_t size);
 int arena_lend(arena_heap *heap, arena_id id, arena_view *loan);
 /* Lends a draft, which may move to pages of its own first. */
 int arena_lend_draft(arena_view *draft, arena_view *loan);
+/* Releasing a view again, or an unused one, does nothing. */
 void arena_release(arena_view *view);
 
 /* ---- Blobs ----
@@ -101,12 +60,6 @@ int arena_hold(arena_heap *heap, arena_thread *thread, arena_id id);
 
 /* ---- Lifetime ---- */
 
-typedef enum { ARENA_COLLECTED, ARENA_ROLLED_BACK, ARENA_ABANDONED, ARENA_SHUT_DOWN } arena_fate;
-
-typedef struct {
-    size_t freed_blobs, freed_bytes, moved_bytes;
-} arena_collection;
-
 /* One thread's checkpoints, which only that thread may use. Deleting it commits them. */
 arena_thread *arena_thread_new(arena_heap *heap);
 void arena_thread_delete(arena_thread *thread);
@@ -123,29 +76,12 @@ int arena_sweep(arena_heap *heap, arena_thread *thread, uint64_t began, const ar
 /* Frees a blob as soon as no other blob has it as an operand, whoever holds it. */
 void arena_abandon(arena_heap *heap, arena_id id);
 
-/* Lists freed blobs that share a fate. They are listed again until they are buried. */
+/* Lists freed blobs that share a fate. They take memory, and are listed, until `arena_bury`. */
 size_t arena_freed(arena_heap *heap, arena_id *ids, size_t capacity, arena_fate *fate);
 /* Takes the list up to and including this blob, unless that was done already. */
 void arena_bury(arena_heap *heap, arena_id last);
 
 /* ---- Kernels ---- */
-
-/* One loop of a strided copy, with the step in bytes on each side. */
-typedef struct {
-    int64_t count, from, to;
-} arena_axis;
-
-/* Which items to copy: those of the loops or, if there are `picks`, the items at those offsets,
- * which ascend and land side by side. Files are read through `window`, unless it is one run. */
-typedef struct {
-    size_t item;
-    const arena_axis *axes;
-    int rank;
-    const int64_t *picks;
-    size_t pick_count;
-    char *window;
-    size_t window_size;
-} arena_selection;
 
 void arena_read_memory(const char *from, char *to, const arena_selection *selection);
 int arena_read_file(int fd, int64_t offset, char *to, const arena_selection *selection);
@@ -155,13 +91,6 @@ int arena_read_blob(arena_heap *heap, arena_id id, int64_t offset, char *to,
 
 /* Hashes `from`, and copies it in the same pass unless `to` is NULL. */
 uint64_t arena_hash(void *to, const void *from, size_t size);
-
-typedef enum {
-    ARENA_FLOAT_TO_HALF,
-    ARENA_HALF_TO_FLOAT,
-    ARENA_FLOAT_TO_BFLOAT,
-    ARENA_BFLOAT_TO_FLOAT,
-} arena_conversion;
 
 /* Rounds to nearest even. False, with nothing written, if these kernels have no such cast. */
 bool arena_cast(arena_conversion conversion, void *to, const void *from, size_t count);

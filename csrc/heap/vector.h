@@ -1,7 +1,7 @@
 /* Growable arrays. They live on pages of their own, so shrinking one really gives memory back. */
 #pragma once
 
-#include <stddef.h>
+#include "os/os.h"
 
 #define VECTOR(type)                                                                               \
     struct {                                                                                       \
@@ -16,7 +16,8 @@
 
 /* Shrinks a vector that is mostly empty, if the smaller pages can be had. */
 #define vector_trim(v)                                                                             \
-    ((void)((v)->count < (v)->capacity / 4 && (v)->capacity * sizeof *(v)->items > page_size() &&  \
+    ((void)((v)->count < (v)->capacity / 4 &&                                                      \
+            (v)->capacity * sizeof *(v)->items > os_page_size() &&                                 \
             vector_resize_(v, 2 * (v)->count + 1)))
 
 #define vector_free(v) ((v)->count = 0, (void)vector_resize_(v, 0))
@@ -24,4 +25,5 @@
 #define vector_resize_(v, wanted)                                                                  \
     vector_resize(&(v)->items, &(v)->capacity, (v)->count, sizeof *(v)->items, wanted)
 
-int vector_resize(void *items_field, size_t *capacity, size_t count, size_t item, size_t wanted);
+INTERNAL int vector_resize(void *items_field, size_t *capacity, size_t count, size_t item,
+                           size_t wanted);

@@ -1,7 +1,7 @@
 /* The death of blobs. Nothing here allocates, so freeing cannot fail halfway. */
 #include <stdlib.h>
 
-#include "core/heap.h"
+#include "heap/heap.h"
 
 /* A large index misses the cache at every removal, unless the sweep asks this far ahead. */
 enum { LOOKAHEAD = 8 };
@@ -21,6 +21,7 @@ static bool is_doomed(const Blob *blob, Verdict verdict) {
 }
 
 static void free_one(arena_heap *heap, Blob *blob, arena_fate fate) {
+    ASSERT(blob->state == BLOB_LIVE && !blob->users); /* I2 */
     if (!blob->declared) index_remove(heap, blob);
     heap->stats.live_blobs--;
     heap->stats.live_bytes -= blob->size;
@@ -44,6 +45,7 @@ static void free_if_doomed(arena_heap *heap, Blob *blob, Verdict verdict) {
     for (;; blob = &heap->table.items[blob->next_freed]) {
         for (size_t i = 0; blob->declared && i < blob->operand_count; i++) {
             Blob *operand = table_find(heap, blob_operands(blob)[i]);
+            ASSERT(operand && operand->state == BLOB_LIVE && operand->users); /* I2 */
             operand->users--;
             if (is_doomed(operand, verdict)) free_one(heap, operand, verdict.fate);
         }
@@ -63,11 +65,7 @@ static void free_doomed_in_table(arena_heap *heap, Verdict verdict) {
 static void drop_holds(arena_thread *thread, size_t start, Verdict verdict) {
     arena_id *log = thread->log.items;
     Blob *blob;
-    for (size_t i = start; i < thread->log.count; i++) {
-        if (table_find_live(thread->heap, log[i], &blob)) continue;
-        blob->holds--;
-        blob->last_holder = 0;
-    }
+    for (size_t i = start; i < thread->log.count; i++) hold_drop(thread, i);
     for (; thread->log.count > start; thread->log.count--)
         if (!table_find_live(thread->heap, log[thread->log.count - 1], &blob))
             free_if_doomed(thread->heap, blob, verdict);
@@ -92,21 +90,15 @@ void free_all(arena_heap *heap) {
     free_doomed_in_table(heap, (Verdict){.fate = ARENA_SHUT_DOWN});
 }
 
-void arena_abandon(arena_heap *heap, arena_id id) {
+void abandon(arena_heap *heap, arena_id id) {
     Blob *blob;
-    heap_lock(heap);
-    if (!table_find_live(heap, id, &blob)) {
-        blob->abandoned = true;
-        free_if_doomed(heap, blob, (Verdict){.fate = ARENA_ABANDONED});
-    }
-    heap_unlock(heap);
+    if (table_find_live(heap, id, &blob)) return;
+    blob->abandoned = true;
+    free_if_doomed(heap, blob, (Verdict){.fate = ARENA_ABANDONED});
 }
 
-uint64_t arena_begin_marking(arena_heap *heap) {
-    heap_lock(heap);
-    uint64_t began = ++heap->clock;
-    heap_unlock(heap);
-    return began;
+uint64_t begin_marking(arena_heap *heap) {
+    return ++heap->clock;
 }
 
 static void set_marks(arena_heap *heap, const arena_id *ids, size_t count, bool marked) {
@@ -119,51 +111,31 @@ static void set_marks(arena_heap *heap, const arena_id *ids, size_t count, bool 
     }
 }
 
-int arena_sweep(arena_heap *heap, arena_thread *thread, uint64_t began, const arena_id *marked,
-                size_t count, arena_collection *result) {
-    heap_lock(heap);
-    int status = heap->closed ? ARENA_CLOSED : ARENA_OK;
-    if (!status) {
-        arena_stats before = heap->stats;
-        set_marks(heap, marked, count, true);
-        if (is_speculating(thread))
-            sweep_log(thread, began);
-        else
-            free_doomed_in_table(heap, (Verdict){ARENA_COLLECTED, true, began});
-        set_marks(heap, marked, count, false);
-        result->freed_blobs = before.live_blobs - heap->stats.live_blobs;
-        result->freed_bytes = before.live_bytes - heap->stats.live_bytes;
-        /* Library code collects often, and must not pay for a walk over its caller's blobs. */
-        bool compacts = !is_speculating(thread) || compaction_pays(heap, 0);
-        result->moved_bytes = compacts ? compact(heap, false) : 0;
-        slab_trim(&heap->slabs);
-    }
-    heap_unlock(heap);
-    return status;
+int sweep(arena_heap *heap, arena_thread *thread, uint64_t began, const arena_id *marked,
+          size_t count, arena_collection *result) {
+    if (heap->closed) return ARENA_CLOSED;
+    arena_stats before = heap->stats;
+    set_marks(heap, marked, count, true);
+    if (is_speculating(thread))
+        sweep_log(thread, began);
+    else
+        free_doomed_in_table(heap, (Verdict){ARENA_COLLECTED, true, began});
+    set_marks(heap, marked, count, false);
+    result->freed_blobs = before.live_blobs - heap->stats.live_blobs;
+    result->freed_bytes = before.live_bytes - heap->stats.live_bytes;
+    /* Library code collects often, and must not pay for a walk over its caller's blobs. */
+    bool compacts = !is_speculating(thread) || compaction_pays(heap, 0);
+    result->moved_bytes = compacts ? compact(heap, false) : 0;
+    slab_trim(&heap->slabs);
+    return ARENA_OK;
 }
 
-size_t arena_freed(arena_heap *heap, arena_id *ids, size_t capacity, arena_fate *fate) {
-    size_t count = 0;
-    heap_lock(heap);
-    for (size_t at = heap->freed.first; count < capacity && count < heap->freed.count;) {
-        const Blob *blob = &heap->table.items[at];
-        if (count && blob->fate != *fate) break;
-        *fate = blob->fate;
-        ids[count++] = blob->id;
-        at = blob->next_freed;
-    }
-    heap_unlock(heap);
-    return count;
-}
-
-void arena_bury(arena_heap *heap, arena_id last) {
-    heap_lock(heap);
-    const Blob *until = table_find(heap, last);
-    for (; until && until->state == BLOB_FREED; heap->freed.count--) {
-        Blob *blob = &heap->table.items[heap->freed.first];
-        heap->freed.first = blob->next_freed;
-        blob->state = BLOB_NAMELESS;
-        heap->vacant += blob_is_vacant(blob);
-    }
-    heap_unlock(heap);
+const Blob *take_freed(arena_heap *heap) {
+    Blob *blob = &heap->table.items[heap->freed.first];
+    ASSERT(heap->freed.count && blob->state == BLOB_FREED);
+    heap->freed.first = blob->next_freed;
+    heap->freed.count--;
+    blob->state = BLOB_NAMELESS;
+    heap->vacant += blob_is_vacant(blob);
+    return blob;
 }

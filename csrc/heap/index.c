@@ -3,19 +3,20 @@
 #include <errno.h>
 #include <string.h>
 
-#include "core/heap.h"
+#include "heap/heap.h"
 
 uint32_t index_key(uint64_t layout, uint64_t hash) {
     return (uint32_t)(hash ^ (layout * 0x9e3779b97f4a7c15u >> 32));
 }
 
 static size_t capacity_for(size_t count) {
-    size_t capacity = page_size() / sizeof(IndexEntry);
+    size_t capacity = os_page_size() / sizeof(IndexEntry);
     while (capacity < 2 * count) capacity *= 2;
     return capacity;
 }
 
-static void place(Index *index, IndexEntry entry) {
+static void add_entry(Index *index, IndexEntry entry) {
+    ASSERT(2 * index->count < index->capacity);
     size_t mask = index->capacity - 1, slot = entry.hash & mask;
     while (index->entries[slot].position_plus_one) slot = (slot + 1) & mask;
     index->entries[slot] = entry;
@@ -23,11 +24,11 @@ static void place(Index *index, IndexEntry entry) {
 }
 
 static Index index_new(size_t capacity) {
-    return (Index){(IndexEntry *)pages_map(capacity * sizeof(IndexEntry)), 0, capacity};
+    return (Index){(IndexEntry *)os_map(capacity * sizeof(IndexEntry)), 0, capacity};
 }
 
 void index_free(Index *index) {
-    if (index->entries) pages_unmap((char *)index->entries, index->capacity * sizeof(IndexEntry));
+    if (index->entries) os_unmap((char *)index->entries, index->capacity * sizeof(IndexEntry));
     *index = (Index){0};
 }
 
@@ -37,7 +38,7 @@ int index_reserve(arena_heap *heap) {
     Index larger = index_new(capacity_for(index->count + 1));
     if (!larger.entries) return -ENOMEM;
     for (size_t slot = 0; slot < index->capacity; slot++)
-        if (index->entries[slot].position_plus_one) place(&larger, index->entries[slot]);
+        if (index->entries[slot].position_plus_one) add_entry(&larger, index->entries[slot]);
     index_free(index);
     *index = larger;
     return 0;
@@ -48,7 +49,7 @@ static IndexEntry entry_of(const arena_heap *heap, const Blob *blob) {
 }
 
 void index_insert(arena_heap *heap, const Blob *blob) {
-    place(&heap->index, entry_of(heap, blob));
+    add_entry(&heap->index, entry_of(heap, blob));
 }
 
 void index_prefetch(const arena_heap *heap, const Blob *blob) {
@@ -59,7 +60,8 @@ void index_prefetch(const arena_heap *heap, const Blob *blob) {
 void index_remove(arena_heap *heap, const Blob *blob) {
     IndexEntry *entries = heap->index.entries, entry = entry_of(heap, blob);
     size_t mask = heap->index.capacity - 1, hole = entry.hash & mask;
-    while (entries[hole].position_plus_one != entry.position_plus_one) hole = (hole + 1) & mask;
+    for (; entries[hole].position_plus_one != entry.position_plus_one; hole = (hole + 1) & mask)
+        ASSERT(entries[hole].position_plus_one); /* I4 */
 
     /* An entry that probed past the hole moves back into it, or searches would stop short. */
     for (size_t slot = (hole + 1) & mask; entries[slot].position_plus_one;

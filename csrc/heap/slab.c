@@ -1,6 +1,7 @@
-#include "core/slab.h"
+#include "heap/slab.h"
 
 #include <stdlib.h>
+#include <string.h>
 
 void slab_set_resident(Slabs *slabs, Slab *slab, size_t resident) {
     *slabs->resident += resident - slab->resident;
@@ -15,7 +16,7 @@ void slab_forget_garbage(Slabs *slabs, Slab *slab) {
 static Slab *slab_new(Slabs *slabs) {
     Slab *slab = calloc(1, sizeof *slab);
     if (!slab) return NULL;
-    if (!(slab->base = pages_map_small(SLAB_SIZE))) {
+    if (!(slab->base = os_map_small(SLAB_SIZE))) {
         free(slab);
         return NULL;
     }
@@ -26,13 +27,14 @@ static Slab *slab_new(Slabs *slabs) {
 }
 
 void slab_delete(Slabs *slabs, Slab *slab) {
+    ASSERT(!slab->live);
     if (slab->next) slab->next->previous = slab->previous;
     *(slab->previous ? &slab->previous->next : &slabs->all) = slab->next;
     if (slabs->current == slab) slabs->current = NULL;
     slab_set_resident(slabs, slab, 0);
     slab_forget_garbage(slabs, slab);
     unpoison(slab->base, SLAB_SIZE);
-    pages_unmap(slab->base, SLAB_SIZE);
+    os_unmap(slab->base, SLAB_SIZE);
     free(slab);
 }
 
@@ -43,7 +45,7 @@ void slab_trim(Slabs *slabs) {
     if (!slab->live) {
         slab_delete(slabs, slab);
     } else if (used < slab->resident) {
-        pages_discard(slab->base + used, slab->resident - used);
+        os_discard(slab->base + used, slab->resident - used);
         slab_set_resident(slabs, slab, used);
     }
 }
@@ -82,6 +84,11 @@ char *slab_allocate(Slabs *slabs, size_t size) {
 
 void slab_free(Slabs *slabs, Slab *slab, char *bytes, size_t size) {
     size_t footprint = slab_footprint(size);
+    ASSERT(slab->base <= bytes && bytes + footprint <= slab->base + slab->top); /* I7 */
+    ASSERT(slab->live >= footprint);                                            /* I8 */
+#ifdef TARENA_DEBUG
+    memset(bytes, 0xdd, size); /* so that a pointer that outlived its view shows */
+#endif
     poison(bytes, footprint);
     slab->live -= footprint;
     slabs->live -= footprint;

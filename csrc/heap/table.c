@@ -3,7 +3,7 @@
 #include <errno.h>
 #include <stdatomic.h>
 
-#include "core/heap.h"
+#include "heap/heap.h"
 
 static _Atomic arena_id last_id;
 
@@ -14,8 +14,10 @@ int table_reserve(arena_heap *heap) {
 }
 
 Blob *table_append(arena_heap *heap) {
+    ASSERT(heap->table.count < heap->table.capacity);
     Blob *blob = &heap->table.items[heap->table.count++];
     *blob = (Blob){.id = ++last_id};
+    ASSERT(blob == heap->table.items || blob[-1].id < blob->id); /* I1 */
     return blob;
 }
 

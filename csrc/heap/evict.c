@@ -1,6 +1,5 @@
 /* Staying within the budget: first compact, then move cold blobs to the spill file. */
-#include "core/heap.h"
-#include "kernels/file.h"
+#include "heap/heap.h"
 
 /* The clock algorithm, over the table. Sets `busy` if a blob was passed over for a reader. */
 static Blob *next_cold(arena_heap *heap, bool *busy) {
@@ -25,8 +24,12 @@ static int evict(arena_heap *heap, Blob *blob) {
         int status = spill_allocate(&heap->spill, blob->size, &extent);
         if (status) return status;
         Blob was = reader_begin(heap, blob);
-        status = file_write(extent.file->fd, extent.offset, was.bytes, was.size);
+        SpillStream stream;
+        status = spill_open(&stream, extent, was.id, was.size);
+        if (!status) status = spill_write(&stream, was.bytes);
+        spill_close(&stream);
         blob = reader_end(heap, was.id);
+        ASSERT(!blob->spilled.file); /* as its reader, this thread was the only one to evict it */
         if (status || blob->state != BLOB_LIVE) {
             spill_free(&heap->spill, extent, was.size);
             return status;
@@ -48,7 +51,8 @@ static bool compaction_helps(arena_heap *heap, bool thorough) {
     return heap->stats.resident_bytes < before;
 }
 
-int make_room(arena_heap *heap, size_t needed) {
+/* Frees some memory on the way to `needed` more bytes. 0 means "try again". */
+static int free_some(arena_heap *heap, size_t needed) {
     if (needed > heap->budget - heap->stats.pinned_bytes) return ARENA_OVER_BUDGET;
     if (compaction_helps(heap, false)) return 0;
 
@@ -64,6 +68,13 @@ int make_room(arena_heap *heap, size_t needed) {
     }
     if (evicted || compaction_helps(heap, true)) return 0;
     if (!busy) return ARENA_OVER_BUDGET;
-    pthread_cond_wait(&heap->reader_done, &heap->lock);
+    os_wait(&heap->reader_done, &heap->lock);
     return 0;
+}
+
+int make_room(arena_heap *heap, size_t size, bool own_pages) {
+    int status = 0;
+    while (!status && !storage_fits(heap, size, own_pages))
+        status = free_some(heap, storage_cost(heap, size, own_pages));
+    return status;
 }
