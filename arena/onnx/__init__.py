@@ -8,17 +8,18 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from arena.onnx._fold import fold
+    from arena.onnx._fold import fold, fold_file
     from arena.onnx._model import BlobTensor, constants, load, save
     from arena.onnx._session import session
     from arena.onnx._verify import verify
 
-__all__ = ["BlobTensor", "constants", "fold", "load", "save", "session", "verify"]
+__all__ = ["BlobTensor", "constants", "fold", "fold_file", "load", "save", "session", "verify"]
 
 _MODULES = {
     "BlobTensor": "_model",
     "constants": "_model",
     "fold": "_fold",
+    "fold_file": "_fold",
     "load": "_model",
     "save": "_model",
     "session": "_session",

@@ -6,6 +6,6 @@ folds scales into weights. All that is one speculation, and the model is not tou
 committed and a writer makes every edit at once.
 """
 
-from arena.onnx._fold.driver import fold, fold_program
+from arena.onnx._fold.driver import fold, fold_file, fold_program
 
-__all__ = ["fold", "fold_program"]
+__all__ = ["fold", "fold_file", "fold_program"]

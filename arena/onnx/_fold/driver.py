@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from arena._host.files import Progress
+import arena
+from arena._host.files import Progress, StrPath
 from arena._host.folding import FoldPolicy, FoldReport, Judge, Left
 from arena._host.transaction import transaction
 from arena.onnx._fold.evaluate import Evaluator
@@ -14,10 +15,12 @@ from arena.onnx._fold.fuse import fuse, would_fuse
 from arena.onnx._fold.merge import merge_constants
 from arena.onnx._fold.shapes import Inference
 from arena.onnx._fold.sweep import Sweep
-from arena.onnx._graph.editing import editing
+from arena.onnx._graph.editing import editing, reading
 from arena.onnx._graph.ir import Body
 from arena.onnx._graph.names import separate_interfaces
 from arena.onnx._graph.program import Program
+from arena.onnx._graph.to_proto import to_proto
+from arena.onnx._io.writing import write
 
 if TYPE_CHECKING:
     import onnx_ir as ir
@@ -42,6 +45,33 @@ def fold(
     """
     with editing(model, policy) as program:
         return fold_program(program, policy, progress)
+
+
+def fold_file(
+    ctx: arena.Context,
+    source: StrPath,
+    target: StrPath,
+    policy: FoldPolicy | None = None,
+    *,
+    external_data: bool | None = None,
+    progress: Progress | None = None,
+) -> FoldReport:
+    """`load`, `fold` and `save` in one, and much sooner: no `onnx_ir.Model` is built or imported.
+
+    `target` may be `source`. Nothing stays in `ctx`, and if the call fails the files are as they
+    were. `progress(done, total)` counts nodes, and reaches its total once the model is written.
+    """
+    with reading(ctx, source, policy) as program, transaction(ctx, progress) as change:
+        total = program.node_counts.total()
+
+        def all_but_the_last(done: int, _: int) -> None:
+            if done < total:
+                change.progress(done, total)
+
+        report = fold_program(program, policy, progress and all_but_the_last)
+        write(to_proto(program), target, program.files, external_data=external_data)
+        change.progress(total, total)
+    return report
 
 
 def fold_program(

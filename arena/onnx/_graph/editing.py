@@ -9,10 +9,14 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 import arena
+from arena._host.arguments import require_context
+from arena._host.files import StrPath
 from arena._host.folding import Judge
 from arena._host.transaction import transaction
 from arena.onnx import _cycles
+from arena.onnx._graph.from_proto import read_source
 from arena.onnx._graph.program import Program
+from arena.onnx._io.reading import opened
 
 if TYPE_CHECKING:
     import onnx_ir as ir
@@ -38,6 +42,25 @@ def editing(model: ir.Model, policy: arena.FoldPolicy | None = None) -> Iterator
             if not program.is_for_training:
                 writer = Writer(program, model)
                 change.commit(writer.write, moved=writer.blobs)
+        finally:
+            program.release()
+
+
+@contextlib.contextmanager
+def reading(
+    ctx: arena.Context, path: StrPath, policy: arena.FoldPolicy | None = None, *, keep: bool = False
+) -> Iterator[Program]:
+    """A file as a program, for `to_proto`. Unless `keep`, its blobs go when the block ends."""
+    require_context(ctx)
+    keep_constant_nodes = _keeps_constant_nodes(policy)
+    with transaction(ctx) as change, _cycles.paused(), np.errstate(all="ignore"):
+        with opened(ctx, path) as source:
+            program = read_source(source, keep_constant_nodes=keep_constant_nodes)
+        try:
+            program.prune()
+            yield program
+            if keep:
+                change.commit(lambda: None)
         finally:
             program.release()
 

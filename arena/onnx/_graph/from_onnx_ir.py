@@ -16,6 +16,7 @@ from arena.onnx._graph.ir import Body, Declaration, Op, Reference, Value, declar
 from arena.onnx._graph.program import Program
 from arena.onnx._graph.reader import OPAQUE, Unsorted, add_op, check_nesting, opset_of
 from arena.onnx._io.message import SMALL
+from arena.onnx._io.sorting import CYCLE
 from arena.onnx._model import extras
 from arena.onnx._model.contents import context_of, files_of
 from arena.onnx._model.tensor import blob_of
@@ -49,9 +50,7 @@ def _read_unsorted(model: ir.Model, keep_constant_nodes: bool) -> Program:
     except arena.ArenaError:
         raise
     except (ValueError, Unsorted):
-        raise arena.FormatError(
-            "the model's nodes read from each other in a cycle, or from a node that it has not"
-        ) from None
+        raise arena.FormatError(CYCLE) from None
 
 
 class _Reader:

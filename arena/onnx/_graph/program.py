@@ -6,6 +6,7 @@ import graphlib
 from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import arena
 from arena.onnx._graph.data import Data
@@ -33,6 +34,7 @@ class Program:
         self.bytes_read = 0
         self.has_training_info = False
         self.sharded: dict[Op, list[Value | None]] = {}  # What each spec of a node is about.
+        self.source: Any = None  # For the writer: the file that it was read from.
         self.values_read: list[Value] = []
         self._entries: set[Body] = set()
 
@@ -105,7 +107,7 @@ class Program:
         """Drop the blobs, which the IR's cycles would keep from an eager context."""
         for value in (*self.values_read, *(v for b in self.bodies() for v in b.constants)):
             value.data = value.tensor = value.source = value.declared = None
-        self.values_read = []
+        self.values_read, self.source = [], None
 
 
 def _callees(root: Body) -> set[Body]:

@@ -153,6 +153,19 @@ def walk(root: Any) -> Iterator[Any]:
             pending += (*message.functions, message.graph)
 
 
+def is_plain(attribute: onnx.AttributeProto) -> bool:
+    """Whether its value is neither a sparse tensor nor bytes that are no text."""
+    kind = attribute.type
+    if kind == _Attribute.UNDEFINED:
+        raise arena.FormatError(
+            f"attribute {attribute.name!r} has no type that this onnx package knows"
+        )
+    if kind in (_Attribute.STRING, _Attribute.STRINGS):
+        text = b"\n".join((attribute.s, *attribute.strings))
+        return text.decode(errors="ignore").encode() == text
+    return kind not in (_Attribute.SPARSE_TENSOR, _Attribute.SPARSE_TENSORS)
+
+
 def held(attribute: onnx.AttributeProto) -> list[Any]:
     """The tensors or graphs of an attribute."""
     kind = attribute.type

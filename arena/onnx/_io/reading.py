@@ -23,9 +23,9 @@ import arena
 from arena import FormatError
 from arena._host.files import StrPath
 from arena._host.impostors import impostor
-from arena.onnx._io import wire
+from arena.onnx._io import sparse, wire
 from arena.onnx._io.external import DataFiles
-from arena.onnx._io.message import SMALL, TYPED_FIELDS
+from arena.onnx._io.message import DATA_FIELDS, SMALL, TYPED_FIELDS, Serialized, Weight, serialized, walk
 from arena.onnx._types import Type, bytes_for, storage
 
 Content: TypeAlias = Any  # A blob, the bytes that a message held, or a list of strings.
@@ -57,6 +57,13 @@ def opened(ctx: arena.Context, path: StrPath) -> Iterator[Source]:
             raise FormatError(f"{path}: {error}") from error.__cause__
 
 
+def read_serialized(ctx: arena.Context, path: StrPath) -> Serialized:
+    """The model at `path` as it is, with its weights as blobs."""
+    with opened(ctx, path) as source:
+        source.detach_all(source.proto)
+    return source.serialized()
+
+
 def _read(descriptor: int, start: int, end: int) -> bytes:
     data = os.pread(descriptor, end - start, start)
     # A network file system may give less than it has.
@@ -71,12 +78,15 @@ class Source:
     """A parsed model whose large tensors have no bytes in `proto`. `tensor` finds them."""
 
     def __init__(self, ctx: arena.Context, path: Path, read: wire.Read, size: int) -> None:
-        self._ctx, self._path, self._read = ctx, path, read
+        self.ctx, self._path, self._read = ctx, path, read
         self._data_files = DataFiles(path)
         # A payload that is cut out leaves its index behind, under a key that no file can know.
         self._key = os.urandom(8).hex()
         self._cut: list[wire.Field] = []
         self._small: dict[object, arena.Blob] = {}  # A graph repeats the same few numbers.
+        # By the identity of a message, which holds for as long as its `Weight` refers to it.
+        self._weights: dict[int, Weight] = {}
+        self.has_sparse_initializers = False
         self.proto = self._parse(size)
 
     @property
@@ -125,10 +135,50 @@ class Source:
             return data
         if (blob := self._small.get((element, shape, data))) is None:
             dtype, stored_shape = storage(element, shape)
-            blob = self._ctx.put(np.frombuffer(data, dtype).reshape(stored_shape))
+            blob = self.ctx.put(np.frombuffer(data, dtype).reshape(stored_shape))
             if len(data) < SMALL:
                 self._small[element, shape, data] = blob
         return blob
+
+    def detach(self, message: onnx.TensorProto) -> tuple[Type, tuple[int, ...], Content]:
+        """As `tensor`, and leave a small tensor's bytes in its message and a large one's not."""
+        if weight := self._weights.get(id(message)):
+            return *_describe(message.data_type, tuple(message.dims))[:2], weight.data
+        dtype, shape, data = self.tensor(message)
+        if dtype == Type.STRING:
+            return dtype, shape, data
+        is_small = (len(data) if type(data) is bytes else data.nbytes) < SMALL
+        if is_small and not message.external_data:
+            return dtype, shape, data
+        for field in DATA_FIELDS:
+            message.ClearField(field)  # type: ignore[arg-type]
+        if is_small:
+            data = message.raw_data = data if type(data) is bytes else data.numpy().tobytes()
+        else:
+            data = self.blob(dtype, shape, data)
+            self._weights[id(message)] = Weight(message, data, data.nbytes)
+        return dtype, shape, data
+
+    def detach_all(self, root: Any) -> None:
+        for message in walk(root):
+            if type(message) is _Tensor:
+                self.detach(message)
+
+    def weights_in(self, part: Any, copy: Any) -> list[Weight]:
+        """The detached weights in a part of the model, as those of a copy of that part."""
+        pairs = [(part, copy)] if type(part) is _Tensor else zip(walk(part), walk(copy), strict=True)
+        weights = self._weights
+        return [Weight(new, *weights[id(old)][1:]) for old, new in pairs if id(old) in weights]
+
+    def serialized(self) -> Serialized:
+        """A copy of the whole model, once its tensors are detached."""
+        proto = onnx.ModelProto()
+        proto.CopyFrom(self.proto)
+        weights = self.weights_in(self.proto, proto)
+        for message in walk(proto) if self.has_sparse_initializers else ():
+            if type(message) is onnx.GraphProto:
+                sparse.nodes_to_initializers(message)
+        return serialized(proto, weights)
 
     def _content(
         self, message: onnx.TensorProto, element: Type, shape: tuple[int, ...], nbytes: int
@@ -149,7 +199,7 @@ class Source:
             _check_field(_Tensor.DESCRIPTOR.fields_by_number[field.number].name, message)
         if field.number in (wire.RAW_DATA, wire.FLOAT_DATA, wire.DOUBLE_DATA):
             _check_size(field.end - field.body, nbytes)
-            return self._ctx.map_file(self._path, dtype, shape, field.body)
+            return self.ctx.map_file(self._path, dtype, shape, field.body)
         if nbytes > (field.end - field.body) * dtype.itemsize:
             raise FormatError(f"has too little data for the {nbytes} bytes of its shape")
 
@@ -161,7 +211,7 @@ class Source:
                 size += len(data)
             _check_size(size, nbytes)
 
-        return self._ctx.build(shape, dtype, fill)
+        return self.ctx.build(shape, dtype, fill)
 
     def _external(
         self, path: Path, dtype: np.dtype[Any], shape: tuple[int, ...], offset: int
@@ -170,8 +220,8 @@ class Source:
         count = math.prod(shape)
         try:
             if len(self._data_files) > _FEW_FILES and count * dtype.itemsize < _WORTH_A_DESCRIPTOR:
-                return self._ctx.put(np.fromfile(path, dtype, count, offset=offset).reshape(shape))
-            return self._ctx.map_file(path, dtype, shape, offset)
+                return self.ctx.put(np.fromfile(path, dtype, count, offset=offset).reshape(shape))
+            return self.ctx.map_file(path, dtype, shape, offset)
         except OSError as error:
             if error.errno != errno.EMFILE:
                 raise

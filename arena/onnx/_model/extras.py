@@ -13,11 +13,11 @@ from typing import Any, NamedTuple
 import onnx
 from google.protobuf.unknown_fields import UnknownFieldSet
 
-from arena import FormatError
+from arena.onnx._io import sparse
+from arena.onnx._io.message import is_plain
 
 _EXTRAS = "arena.extras"
 _OPAQUE = b"arena.opaque:"
-_SPARSE_INITIALIZER = "arena.sparse_initializer"
 _Attribute = onnx.AttributeProto
 
 # Messages that become an object with a `meta`. Any other belongs to the nearest one around it.
@@ -81,7 +81,8 @@ def take_unsupported(message: Any) -> list[Extra] | None:
     if isinstance(message, onnx.ValueInfoProto):
         return _take(message, "type") if _holds_map(message.type) else None
     if isinstance(message, onnx.GraphProto) and message.sparse_initializer:
-        return _take_sparse_initializers(message)
+        sparse.initializers_to_nodes(message)
+        return _take(message, "sparse_initializer")
     if isinstance(message, onnx.ModelProto) and message.training_info:
         return _take(message, "training_info")
     return None
@@ -94,18 +95,7 @@ def _take(message: Any, field: str) -> list[Extra]:
 
 
 def _self_contained(message: Any) -> bytes:
-    """The bytes of a message that will be written elsewhere unchanged."""
-    pending = [message]
-    while pending:
-        part = pending.pop()
-        if isinstance(part, onnx.TensorProto) and part.external_data:
-            raise FormatError(
-                f"tensor {part.name!r} is sparse or for training, and has external data, "
-                "which is not supported there. Store it inside the model."
-            )
-        for field, value in part.ListFields():
-            if field.message_type is not None:
-                pending += [value] if hasattr(value, "ListFields") else value
+    sparse.require_self_contained(message)
     return bytes(message.SerializeToString())
 
 
@@ -119,33 +109,15 @@ def _is_unsupported(attribute: onnx.AttributeProto) -> bool:
     kind = attribute.type
     if attribute.ref_attr_name:
         return False
-    if kind == _Attribute.UNDEFINED:
-        raise FormatError(f"attribute {attribute.name!r} has no type that this onnx package knows")
-    if kind in (_Attribute.STRING, _Attribute.STRINGS):
-        text = b"\n".join((attribute.s, *attribute.strings))
-        return text.startswith(_OPAQUE) or text.decode(errors="ignore").encode() != text
     if kind in (_Attribute.TYPE_PROTO, _Attribute.TYPE_PROTOS):
         return any(map(_holds_map, (attribute.tp, *attribute.type_protos)))
-    return kind in (_Attribute.SPARSE_TENSOR, _Attribute.SPARSE_TENSORS)
+    return not is_plain(attribute) or attribute.s.startswith(_OPAQUE)
 
 
 def _disguise(attribute: onnx.AttributeProto) -> list[Extra]:
     text = _OPAQUE + _self_contained(attribute).hex().encode()
     attribute.CopyFrom(_Attribute(name=attribute.name, type=_Attribute.STRING, s=text))
     return []
-
-
-def _take_sparse_initializers(graph: onnx.GraphProto) -> list[Extra]:
-    """Those that are no graph input become Constant nodes, so that their users have a producer."""
-    inputs = {value.name for value in graph.input}
-    for index in reversed(range(len(graph.sparse_initializer))):
-        sparse = graph.sparse_initializer[index]
-        if sparse.values.name not in inputs:
-            node = onnx.helper.make_node("Constant", [], [sparse.values.name], sparse_value=sparse)
-            node.doc_string = _SPARSE_INITIALIZER
-            graph.node.insert(0, node)
-            del graph.sparse_initializer[index]
-    return _take(graph, "sparse_initializer")
 
 
 def is_disguised(text: str) -> bool:
@@ -180,13 +152,6 @@ def restore(pairs: list[tuple[Any, Any]]) -> None:
                 target.MergeFromString(data)
     for _, message in pairs:
         if isinstance(message, onnx.GraphProto):
-            _restore_sparse_initializers(message)
+            sparse.nodes_to_initializers(message)
 
 
-def _restore_sparse_initializers(graph: onnx.GraphProto) -> None:
-    indices = [i for i, node in enumerate(graph.node) if node.doc_string == _SPARSE_INITIALIZER]
-    for node in (graph.node[index] for index in indices):
-        graph.sparse_initializer.append(node.attribute[0].sparse_tensor)
-        graph.sparse_initializer[-1].values.name = node.output[0]
-    for index in reversed(indices):
-        del graph.node[index]

@@ -12,6 +12,7 @@ import onnx_ir as ir
 import arena
 from arena.onnx import _cycles
 from arena.onnx._io.message import DATA_FIELDS, Serialized, Weight, held, serialized, walk
+from arena.onnx._io.sorting import undefined
 from arena.onnx._model import extras as _extras
 from arena.onnx._model.tensor import BlobTensor, hollow
 
@@ -61,7 +62,7 @@ def _check_defined(graph: ir.Graph) -> None:
         if value is None or value.producer() is not None:
             continue
         if not (value.is_initializer() or value.is_graph_input()):
-            raise arena.FormatError(f"its graph is not valid: nothing defines {value.name!r}")
+            raise undefined(value.name or "")
 
 
 @_cycles.paused()

@@ -63,6 +63,38 @@ def nodes_of(graph):
             yield from nodes_of(attribute.g)
 
 
+def essence(message):
+    """All that a model means, without what two writers may spell or order differently."""
+    if isinstance(message, onnx.TensorProto):
+        array = numpy_helper.to_array(message)
+        return array.dtype, array.shape, array.tolist() if array.dtype == object else array.tobytes()
+    if isinstance(message, onnx.AttributeProto):
+        if message.ref_attr_name:
+            return message.ref_attr_name
+        value = onnx.helper.get_attribute_value(message)
+        return [*map(essence, value)] if isinstance(value, list) else essence(value)
+    if isinstance(message, onnx.NodeProto):
+        attributes = {attribute.name: essence(attribute) for attribute in message.attribute}
+        outputs = " ".join(message.output).rstrip()
+        shards = [*message.device_configurations]
+        return message.op_type, message.domain, [*message.input], outputs, attributes, shards
+    if isinstance(message, onnx.GraphProto):
+        return (
+            [*map(essence, message.node)],
+            {tensor.name: essence(tensor) for tensor in message.initializer},
+            {info.name: info.type for info in message.input},
+            [(info.name, info.type) for info in message.output],
+            {annotation.tensor_name: annotation for annotation in message.quantization_annotation},
+            [*message.sparse_initializer],
+        )
+    if isinstance(message, onnx.FunctionProto):
+        return message.name, [*message.input], [*message.output], [*map(essence, message.node)]
+    if isinstance(message, onnx.ModelProto):
+        opsets = {entry.domain: entry.version for entry in message.opset_import}
+        return essence(message.graph), [*map(essence, message.functions)], opsets
+    return repr(message)
+
+
 @dataclasses.dataclass
 class Folded:
     proto: onnx.ModelProto
@@ -83,10 +115,11 @@ class Folded:
 
 
 class Folder:
-    """Takes a model through load, fold and save, and checks what must always hold."""
+    """Folds a model both ways, in memory and from file to file, and checks what must hold."""
 
     def __init__(self, ctx, folder):
         self.ctx, self.path = ctx, folder / "model.onnx"
+        self.direct_path = folder / "direct.onnx"
 
     def load(self, proto):
         self.path.unlink(missing_ok=True)
@@ -98,14 +131,18 @@ class Folder:
         return onnx.load(self.path)
 
     def __call__(self, before, *, runs=True, tolerance=1e-4, **policy):
+        policy = arena.FoldPolicy(**policy)
         loaded = self.load(before)
-        report = arena.onnx.fold(loaded, arena.FoldPolicy(**policy))
+        direct_report = arena.onnx.fold_file(self.ctx, self.path, self.direct_path, policy)
+        report = arena.onnx.fold(loaded, policy)
         self.ctx.gc([loaded])
-        after = self.proto(loaded)
-        onnx.checker.check_model(after)
-        assert [*after.graph.output] == [*before.graph.output]
-        if before.ir_version >= 4:
-            assert [*after.graph.input] == [*before.graph.input]
+        after, direct = self.proto(loaded), onnx.load(self.direct_path)
+        assert (essence(direct), direct_report) == (essence(after), report)
+        for result in after, direct:
+            onnx.checker.check_model(result)
+            assert [*result.graph.output] == [*before.graph.output]
+            if before.ir_version >= 4:
+                assert [*result.graph.input] == [*before.graph.input]
         if not after.functions:
             assert report.nodes_after == Counter(n.op_type for n in nodes_of(after.graph)).total()
         if runs:
