@@ -226,7 +226,8 @@ class _Reader:
         elif kind in _TENSORS:
             tensors = tuple(map(self._data, held(attribute)))
             value = tensors[0] if kind == _Attribute.TENSOR else object()
-            if attribute.SerializeToString() != key:  # Its data was elsewhere, or has been moved.
+            # Its bytes stand for its value only if the data was, and still is, among them.
+            if type(value) is not np.ndarray or attribute.SerializeToString() != key:
                 return (attribute.name, kind), value
         else:
             value = _DECODERS.get(kind, _serialized)(attribute)
@@ -289,4 +290,6 @@ def _tensor_type(kind: onnx.TypeProto) -> tuple[Type | None, Any]:
     if not tensor.HasField("shape"):
         return dtype, None
     dims = tensor.shape.dim
-    return dtype, tuple(d.dim_value if d.HasField("dim_value") else d.dim_param or None for d in dims)
+    return dtype, tuple(
+        d.dim_value if d.HasField("dim_value") else d.dim_param or None for d in dims
+    )

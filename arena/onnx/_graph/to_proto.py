@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import onnx
 
-from arena.onnx._graph.data import Data, Packed, Type, describe, pack, read, to_blob
+from arena.onnx._graph.data import Data, Type, describe, pack, read, to_blob
 from arena.onnx._graph.ir import Body, Declaration, Op, Value
 from arena.onnx._graph.names import defined, settle_names
 from arena.onnx._graph.program import Program
@@ -74,7 +74,9 @@ class _Writer:
         if body is self._program.main and self._program.ir_version < 4:
             for value in stored:
                 assert value.dtype
-                info = onnx.helper.make_tensor_value_info(value.name, value.dtype, value.static_shape)
+                info = onnx.helper.make_tensor_value_info(
+                    value.name, value.dtype, value.static_shape
+                )
                 graph.input.append(info)
         for value, info in zip(body.outputs, graph.output, strict=True):
             info.name = value.name

@@ -25,8 +25,9 @@ class DataFiles:
         return len(self._found)
 
     @property
-    def paths(self) -> frozenset[Path]:
-        return frozenset(path.resolve() for path, _ in self._found.values())
+    def paths(self) -> list[Path]:
+        """As the model names them: a link is not followed."""
+        return sorted({path.absolute() for path, _ in self._found.values()})
 
     def locate(self, tensor: onnx.TensorProto, nbytes: int) -> tuple[Path, int]:
         """The file and offset of an external tensor's bytes. Errors go on from its name."""

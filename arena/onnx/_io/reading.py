@@ -25,7 +25,15 @@ from arena._host.files import StrPath
 from arena._host.impostors import impostor
 from arena.onnx._io import sparse, wire
 from arena.onnx._io.external import DataFiles
-from arena.onnx._io.message import DATA_FIELDS, SMALL, TYPED_FIELDS, Serialized, Weight, serialized, walk
+from arena.onnx._io.message import (
+    DATA_FIELDS,
+    SMALL,
+    TYPED_FIELDS,
+    Serialized,
+    Weight,
+    serialized,
+    walk,
+)
 from arena.onnx._types import Type, bytes_for, storage
 
 Content: TypeAlias = Any  # A blob, the bytes that a message held, or a list of strings.
@@ -92,7 +100,7 @@ class Source:
     @property
     def files(self) -> tuple[Path, ...]:
         """The model's file, and the data files of the tensors that were taken."""
-        return self._path.absolute(), *sorted(self._data_files.paths)
+        return self._path.absolute(), *self._data_files.paths
 
     def _parse(self, size: int) -> onnx.ModelProto:
         try:
@@ -166,7 +174,9 @@ class Source:
 
     def weights_in(self, part: Any, copy: Any) -> list[Weight]:
         """The detached weights in a part of the model, as those of a copy of that part."""
-        pairs = [(part, copy)] if type(part) is _Tensor else zip(walk(part), walk(copy), strict=True)
+        pairs = (
+            [(part, copy)] if type(part) is _Tensor else zip(walk(part), walk(copy), strict=True)
+        )
         weights = self._weights
         return [Weight(new, *weights[id(old)][1:]) for old, new in pairs if id(old) in weights]
 

@@ -153,5 +153,3 @@ def restore(pairs: list[tuple[Any, Any]]) -> None:
     for _, message in pairs:
         if isinstance(message, onnx.GraphProto):
             sparse.nodes_to_initializers(message)
-
-

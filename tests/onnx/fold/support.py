@@ -67,7 +67,11 @@ def essence(message):
     """All that a model means, without what two writers may spell or order differently."""
     if isinstance(message, onnx.TensorProto):
         array = numpy_helper.to_array(message)
-        return array.dtype, array.shape, array.tolist() if array.dtype == object else array.tobytes()
+        return (
+            array.dtype,
+            array.shape,
+            array.tolist() if array.dtype == object else array.tobytes(),
+        )
     if isinstance(message, onnx.AttributeProto):
         if message.ref_attr_name:
             return message.ref_attr_name
@@ -93,6 +97,11 @@ def essence(message):
         opsets = {entry.domain: entry.version for entry in message.opset_import}
         return essence(message.graph), [*map(essence, message.functions)], opsets
     return repr(message)
+
+
+def verdicts(report):
+    """A report without the wording of its refusals, which may tell how much memory was free."""
+    return dataclasses.replace(report, left=[left[:3] for left in report.left])
 
 
 @dataclasses.dataclass
@@ -137,7 +146,8 @@ class Folder:
         report = arena.onnx.fold(loaded, policy)
         self.ctx.gc([loaded])
         after, direct = self.proto(loaded), onnx.load(self.direct_path)
-        assert (essence(direct), direct_report) == (essence(after), report)
+        assert essence(direct) == essence(after)
+        assert verdicts(direct_report) == verdicts(report)
         for result in after, direct:
             onnx.checker.check_model(result)
             assert [*result.graph.output] == [*before.graph.output]
