@@ -58,28 +58,45 @@ def add_parser(commands: Commands) -> None:
 
 def run(args: argparse.Namespace) -> None:
     start = time.perf_counter()
-    import_onnx()
-    from arena.onnx import fold, load, save, verify
-    from arena.onnx._model import files_of, operators_named
-    from arena.onnx._verify import read_feeds
+    import_onnx("_fold")
+    from arena.onnx._fold import fold_program
+    from arena.onnx._graph.editing import reading
+    from arena.onnx._graph.to_proto import to_proto
+    from arena.onnx._io.reading import read_serialized
+    from arena.onnx._io.writing import write
+    from arena.onnx._operators import operators_named
 
     spill_dir = args.spill_dir or (Path(args.output).parent if args.budget else None)
-    with arena.Context(budget=args.budget, spill_dir=spill_dir) as ctx:
-        model = load(ctx, args.input)
-        input_bytes = sum(file.stat().st_size for file in files_of(model))
+    skip, force = _words(args.skip), _words(args.force)
+    # The reader has to know this much of the policy, whose other words only the model explains.
+    keeps = arena.FoldPolicy(skip=["Constant"]) if "constant" in map(str.lower, skip) else None
+    with (
+        arena.Context(budget=args.budget, spill_dir=spill_dir) as ctx,
+        reading(ctx, args.input, keeps) as program,
+    ):
+        input_bytes = sum(file.stat().st_size for file in program.files)
         policy = arena.FoldPolicy(
             allowance=None if args.allowance is None else _allowance(args.allowance, input_bytes),
-            skip=operators_named(model, _words(args.skip)),
-            force=operators_named(model, _words(args.force)),
+            skip=operators_named(skip, program.node_counts),
+            force=operators_named(force, program.node_counts),
         )
         with progress_bar("folding", unit=" nodes") as progress:
-            report = fold(model, policy, progress=progress)
+            report = fold_program(program, policy, progress)
         difference = None
         if args.verify or args.inputs:
+            from arena.onnx._verify import compare, read_feeds
+
             feeds = read_feeds(args.inputs) if args.inputs else None
-            difference = verify(load(ctx, args.input), model, feeds=feeds)
+            original = read_serialized(ctx, args.input)
+            difference = compare(original, to_proto(program), feeds).difference
         with progress_bar("writing") as progress:
-            files = save(model, args.output, external_data=args.external_data, progress=progress)
+            files = write(
+                to_proto(program),
+                args.output,
+                program.files,
+                external_data=args.external_data,
+                progress=progress,
+            )
 
     summary = report.to_dict() | {
         "files": [str(file) for file in files],

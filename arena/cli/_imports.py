@@ -5,16 +5,16 @@ import importlib
 import sys
 
 
-def import_onnx() -> None:
-    """Import `arena.onnx` out of the cycle collector's sight.
+def import_onnx(part: str = "_model") -> None:
+    """Import a part of `arena.onnx` out of the cycle collector's sight.
 
     It would walk those objects many times as they are made, and again at exit: a quarter of the
     command's time.
     """
-    if "arena.onnx._model" not in sys.modules:
+    if (name := f"arena.onnx.{part}") not in sys.modules:
         gc.disable()
         try:
-            importlib.import_module("arena.onnx._model")
+            importlib.import_module(name)
             gc.freeze()
         finally:
             gc.enable()

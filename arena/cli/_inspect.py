@@ -31,12 +31,11 @@ def add_parser(commands: Commands) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    import_onnx()
-    from arena.onnx import load
+    import_onnx("_inspect")
     from arena.onnx._inspect import inspect
 
     with arena.Context() as ctx:
-        facts = inspect(load(ctx, args.model))
+        facts = inspect(ctx, args.model)
     if args.json:
         print_json(facts)
         return

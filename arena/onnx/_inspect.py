@@ -3,70 +3,79 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from typing import Any, NamedTuple
+from collections.abc import Hashable
+from typing import Any
 
-import onnx_ir as ir
-
+import arena
 from arena._host.duplicates import originals
-from arena.onnx._fold import fold
-from arena.onnx._model.contents import constant_values
-from arena.onnx._model.tensor import BlobTensor
+from arena._host.files import StrPath
+from arena.onnx._fold import fold_program
+from arena.onnx._graph.data import Packed, Type
+from arena.onnx._graph.editing import reading
+from arena.onnx._graph.ir import Value
+from arena.onnx._graph.program import Program
 
 _LARGEST = 10
 
 
-class _Constant(NamedTuple):
-    value: ir.Value
-    tensor: ir.TensorProtocol
-
-    def describe(self) -> dict[str, Any]:
-        return {
-            "name": self.value.name,
-            "dtype": self.tensor.dtype.name.lower(),
-            "shape": list(self.tensor.shape.numpy()),
-            "bytes": self.tensor.nbytes,
-        }
-
-
-def inspect(model: ir.Model) -> dict[str, Any]:
+def inspect(ctx: arena.Context, path: StrPath) -> dict[str, Any]:
     """The facts in plain types, largest first. The model is folded to learn the last of them.
 
     Weights are read in full, a chunk at a time, only where a sample of another is the same.
     """
-    constants = [_Constant(*pair) for pair in constant_values(model)]
-    constants.sort(key=lambda constant: -constant.tensor.nbytes)
+    with reading(ctx, path) as program:
+        return _facts(program) | {"fold": fold_program(program).to_dict()}
+
+
+def _facts(program: Program) -> dict[str, Any]:
+    constants = [value for value in dict.fromkeys(program.values_read) if value.tensor is not None]
+    constants.sort(key=lambda value: -_size(value))
+    inputs = {default: v for body in program.bodies() for v, default in body.overridable.items()}
     by_dtype: Counter[str] = Counter()
-    for _, tensor in constants:
-        by_dtype[tensor.dtype.name.lower()] += tensor.nbytes
-    duplicates = _duplicates(constants)
+    for value in constants:
+        by_dtype[str(value.dtype).lower()] += _size(value)
+    duplicates = sorted(_duplicates(constants), key=lambda group: -_wasted(group))
     return {
         "constants": len(constants),
         "bytes": by_dtype.total(),
         "bytes_by_dtype": dict(by_dtype.most_common()),
-        "largest": [constant.describe() for constant in constants[:_LARGEST]],
+        "largest": [*map(_describe, constants[:_LARGEST])],
         "duplicates": [
-            {
-                "names": [value.name for value, _ in group],
-                "wasted_bytes": group[0].tensor.nbytes * (len(group) - 1),
-            }
-            for group in sorted(duplicates, key=lambda g: g[0].tensor.nbytes * (1 - len(g)))
+            {"names": [value.name for value in group], "wasted_bytes": _wasted(group)}
+            for group in duplicates
         ],
-        "unused": [
-            constant.describe()
-            for constant in constants
-            if not (constant.value.uses() or constant.value.is_graph_output())
-        ],
-        "fold": fold(model).to_dict(),
+        "unused": [_describe(v) for v in constants if not inputs.get(v, v).readers],
     }
 
 
-def _duplicates(constants: list[_Constant]) -> list[list[_Constant]]:
+def _size(value: Value) -> int:
+    return sum(map(len, value.data.flat)) if value.dtype == Type.STRING else value.nbytes or 0
+
+
+def _wasted(group: list[Value]) -> int:
+    return _size(group[0]) * (len(group) - 1)
+
+
+def _describe(value: Value) -> dict[str, Any]:
+    return {
+        "name": value.name,
+        "dtype": str(value.dtype).lower(),
+        "shape": list(value.shape or ()),
+        "bytes": _size(value),
+    }
+
+
+def _duplicates(constants: list[Value]) -> list[list[Value]]:
     """The groups with equal type, shape and bytes."""
-    held = [(c, c.tensor.blob) for c in constants if isinstance(c.tensor, BlobTensor)]
-    first = originals(blob for _, blob in held)
-    groups = defaultdict(list)
-    for constant, blob in held:
+    held = {
+        value: value.data.blob if type(value.data) is Packed else value.data
+        for value in constants
+        if value.dtype != Type.STRING
+    }
+    first = originals(data for data in held.values() if isinstance(data, arena.Blob))
+    groups: dict[Hashable, list[Value]] = defaultdict(list)
+    for value, data in held.items():
+        content = first.get(data, data) if isinstance(data, arena.Blob) else data.tobytes()
         # Packed tensors of different types or shapes can have one blob.
-        _, tensor = constant
-        groups[first.get(blob, blob), tensor.dtype, tensor.shape.numpy()].append(constant)
+        groups[content, value.dtype, value.shape].append(value)
     return [group for group in groups.values() if len(group) > 1]

@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 import dataclasses
-import difflib
 import itertools
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, NoReturn
 
-import onnx
 import onnx_ir as ir
 
 import arena
@@ -162,18 +160,3 @@ def files_of(model: ir.Model) -> list[Path]:
     """The files that `model` was loaded from."""
     origin = origin_of(model)
     return list(origin.files) if origin else []
-
-
-def operators_named(model: ir.Model, words: Collection[str]) -> set[str]:
-    """The operators of ONNX or of `model` that a person means by `words`, in any case."""
-    if not words:
-        return set()
-    known = {schema.name for schema in onnx.defs.get_all_schemas()}
-    known.update(node.op_type for graph in graphs_of(model) for node in graph)
-    by_lower_case = {name.lower(): name for name in sorted(known)}
-    for word in words:
-        if word.lower() not in by_lower_case:
-            close = difflib.get_close_matches(word.lower(), by_lower_case, n=1)
-            hint = f" Did you mean {by_lower_case[close[0]]}?" if close else ""
-            raise ValueError(f"neither ONNX nor the model has an operator {word!r}.{hint}")
-    return {word if word in known else by_lower_case[word.lower()] for word in words}
