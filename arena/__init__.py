@@ -1,13 +1,13 @@
 """A memory manager for the large constants of tensor compilers."""
 
 import importlib
-from types import ModuleType
+from typing import Any
 
-from arena._blob import Blob
-from arena._context import Checkpoint, Collection, Context, Stats
-from arena._errors import ArenaError, BudgetExceededError, FormatError, StaleBlobError
-from arena._host.folding import FoldPolicy, FoldReport
-from arena._marking import register_tracer
+from arena._api.blob import Blob
+from arena._api.context import Checkpoint, Collection, Context, Stats
+from arena._api.folding import FoldPolicy, FoldReport
+from arena._heap.errors import ArenaError, BudgetExceededError, FormatError, StaleBlobError
+from arena._heap.marking import register_tracer
 
 __all__ = [
     "ArenaError",
@@ -25,8 +25,10 @@ __all__ = [
 ]
 
 
-def __getattr__(name: str) -> ModuleType:
+def __getattr__(name: str) -> Any:
     """Import a host when it is first used, so that nobody pays for another's dependencies."""
-    if name in ("export", "mlir", "onnx", "plan"):
+    if name in ("export", "jit", "mlir", "onnx", "plan", "store"):
         return importlib.import_module(f"arena.{name}")
+    if name == "Store":
+        return importlib.import_module("arena.store").Store
     raise AttributeError(f"module 'arena' has no attribute {name!r}")

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 
 from arena import Blob, Context
+from arena._heap.arguments import as_size as as_size
 
 
 def require_context(ctx: object) -> None:

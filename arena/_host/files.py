@@ -7,10 +7,10 @@ import os
 import stat
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from typing import TYPE_CHECKING, BinaryIO, TypeAlias
 
-from arena._threads import start_helper
+from arena._heap.threads import alongside
 
 if TYPE_CHECKING:
     from arena import Blob
@@ -167,33 +167,28 @@ def write_pieces(file: BinaryIO, pieces: Iterable[Piece], progress: Progress | N
         total += size
 
     done_by_helper = done_here = 0
-    failures: list[BaseException] = []
 
     def help_out() -> None:
         nonlocal done_by_helper
         try:
             for size in _drain(large, descriptor):
                 done_by_helper += size
-        except BaseException as error:
-            failures.append(error)
+        except BaseException:
             small.clear()
             large.clear()
+            raise
 
     if progress:
         progress(0, total)
-    helper = start_helper(help_out) if len(large) > 1 else None
-    try:
-        for queue in (small, large):
-            for size in _drain(queue, descriptor):
-                done_here += size
-                if progress:
-                    progress(done_here + done_by_helper, total)
-    finally:
-        large.clear()
-        if helper:
-            helper.join()
-    if failures:
-        raise failures[0]
+    with alongside(help_out) if len(large) > 1 else nullcontext():
+        try:
+            for queue in (small, large):
+                for size in _drain(queue, descriptor):
+                    done_here += size
+                    if progress:
+                        progress(done_here + done_by_helper, total)
+        finally:
+            large.clear()
     if progress:
         progress(total, total)
     file.seek(start + total)

@@ -113,7 +113,7 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _allowance(text: str, model_bytes: int) -> int:
-    from arena._arguments import as_size
+    from arena._host.arguments import as_size
 
     percent = re.fullmatch(r"\s*(\d+\.?\d*|\.\d+)\s*%\s*", text)
     return as_size(float(percent[1]) * model_bytes / 100 if percent else text)

@@ -9,18 +9,18 @@ import numpy as np
 import pytest
 
 import arena
-from arena import _heap
+from arena._heap import native
 
 DTYPES = ["?", "u1", "i2", "f2", ml_dtypes.bfloat16, "f4", ">f4", "i4", "i8", "f8", "c16"]
 UNARY = [np.negative, np.absolute, np.sqrt, np.floor, np.isnan, np.square, np.exp]
 BINARY = [np.add, np.subtract, np.multiply, np.true_divide, np.less, np.equal, np.floor_divide]
 
 
-@pytest.fixture(params=_heap.kernel_names())
+@pytest.fixture(params=native.kernel_names())
 def kernels(request):
-    _heap.use_kernels(request.param)
+    native.use_kernels(request.param)
     yield
-    _heap.use_kernels(_heap.kernel_names()[0])
+    native.use_kernels(native.kernel_names()[0])
 
 
 def assert_same_bits(actual, expected):

@@ -12,10 +12,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from arena import _heap
-from arena._access import Access, Layout, SplitLoop, broadcast_strides, simplified, through
-from arena._heap import Array, Heap, Lease, Selection
-from arena._sources import (
+from arena._heap import native
+from arena._heap.native import Array, Heap, Lease, Selection
+from arena._heap.sources import (
     Adopted,
     DType,
     Elementwise,
@@ -28,6 +27,7 @@ from arena._sources import (
     depth_of,
     source_of,
 )
+from arena._lazy.access import Access, Layout, SplitLoop, broadcast_strides, simplified, through
 
 # Read(offset, to, selection) copies from a tensor's bytes.
 Read = Callable[[int, int, Selection], None]
@@ -83,7 +83,7 @@ class Whole:
     draft: Lease
 
     def read(self, offset: int, to: int, selection: Selection) -> None:
-        _heap.read_memory(self.draft.address + offset, to, selection)
+        native.read_memory(self.draft.address + offset, to, selection)
 
 
 def compile_recipe(heap: Heap, blob: Handle) -> tuple[Program, list[tuple[Whole, Program]]]:
@@ -127,8 +127,8 @@ def reader(heap: Heap, blob: Handle, source: Stored | Mapped | Adopted) -> Read:
         return functools.partial(heap.read, blob._id)
     if isinstance(source, Mapped):
         return lambda offset, to, selection: source.file.read(source.offset + offset, to, selection)
-    return lambda offset, to, selection: _heap.read_memory(
-        _heap.address_of(source.array) + offset, to, selection
+    return lambda offset, to, selection: native.read_memory(
+        native.address_of(source.array) + offset, to, selection
     )
 
 

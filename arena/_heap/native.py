@@ -11,18 +11,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from arena._core import ffi, lib
-from arena._errors import ArenaError, BudgetExceededError, OutOfMemoryError, StaleBlobError
+from arena._heap.errors import ArenaError, BudgetExceededError, OutOfMemoryError, StaleBlobError
 
 Array = NDArray[Any]
 Bytes = NDArray[np.uint8]
 
 LARGE: int = lib.ARENA_LARGE
-MAX_OPERANDS: int = lib.ARENA_MAX_OPERANDS
 ZEROED: int = lib.ARENA_ZEROED
 SCRATCH: int = lib.ARENA_SCRATCH
 
 _LEAST_WORKING_MEMORY = 256
-_FATES = {
+_CAUSES = {
     lib.ARENA_COLLECTED: "gc(), whose roots did not reach it",
     lib.ARENA_ROLLED_BACK: "the rollback of a checkpoint that was opened before it was made",
     lib.ARENA_ABANDONED: "eager mode, when its last handle went",
@@ -222,7 +221,7 @@ class Heap:
         """Batches of freed ids, with their cause. One that is left unfinished comes again."""
         ids, fate = ffi.new("arena_id[1024]"), ffi.new("arena_fate *")
         while count := lib.arena_freed(self._heap, ids, len(ids), fate):
-            yield ffi.unpack(ids, count), _FATES[fate[0]]
+            yield ffi.unpack(ids, count), _CAUSES[fate[0]]
             lib.arena_bury(self._heap, ids[count - 1])
 
     def _checkpoints(self) -> Any:
@@ -307,7 +306,7 @@ def read_file(descriptor: int, offset: int, to: int, selection: Selection) -> bo
     return not status
 
 
-def rest_file_pages(address: int, size: int) -> None:
+def drop_file_pages(address: int, size: int) -> None:
     lib.arena_rest_file_pages(_pointer(address), size)
 
 

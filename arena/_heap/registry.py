@@ -13,9 +13,9 @@ from collections import deque
 from collections.abc import Callable, MutableMapping
 from typing import Any, Generic, ParamSpec, TypeVar
 
-from arena._errors import StaleBlobError
-from arena._heap import Heap, Lease
-from arena._sources import DType, Freed, Handle, Shape, Source, source_of
+from arena._heap.errors import StaleBlobError
+from arena._heap.native import Heap, Lease
+from arena._heap.sources import DType, Freed, Handle, Shape, Source, source_of
 
 H = TypeVar("H", bound=Handle)
 R = TypeVar("R")
@@ -26,16 +26,16 @@ _LOCK_WAS_TAKEN = object()
 
 
 class Registry(Generic[H]):
-    def __init__(self, heap: Heap, kind: type[H], context: object, eager: bool) -> None:
+    def __init__(self, heap: Heap, kind: type[H], factory: object, eager: bool) -> None:
         self.lock = threading.RLock()
-        self.put_off = deque[Callable[[], object]]()
+        self.deferred = deque[Callable[[], object]]()
         self._heap = heap
         self._kind = kind
-        self._context = context
+        self._factory = factory
         self._eager = eager
         self._handles: MutableMapping[int, H] = weakref.WeakValueDictionary() if eager else {}
         self._largest_count = 0
-        self._stand_ins: dict[int, Lease] = {}
+        self._lent_copies: dict[int, Lease] = {}
         _registries.add(self)
 
     def locked(self, call: Callable[P, R], *args: P.args, **kwargs: P.kwargs) -> R:
@@ -43,7 +43,7 @@ class Registry(Generic[H]):
             with self.lock:
                 return call(*args, **kwargs)
         finally:
-            self.catch_up()
+            self.run_deferred()
 
     def freeing(self, call: Callable[P, R], *args: P.args, **kwargs: P.kwargs) -> R:
         """Make a call of the heap that may free blobs, and turn their handles stale."""
@@ -51,27 +51,27 @@ class Registry(Generic[H]):
             with self.lock:
                 try:
                     result = call(*args, **kwargs)
-                    self._bury()
+                    self._mark_freed()
                 except BaseException:
-                    self._bury()
+                    self._mark_freed()
                     raise
                 return result
         finally:
-            self.catch_up()
+            self.run_deferred()
 
     def handle(self, id: int, shape: Shape, dtype: DType, source: Source) -> H:
         """The handle of a blob that the heap has just given out. Call it under the lock."""
         blob = self._handles.get(id)
         if blob is None:
             blob = _new(self._kind)
-            blob._context = self._context
+            blob._factory = self._factory
             blob._id = id
             blob._shape = shape
             blob._dtype = dtype
             blob._source = source
             self._handles[id] = blob
             if self._eager:
-                weakref.finalize(blob, self._handle_went, id).atexit = False
+                weakref.finalize(blob, self._handle_dropped, id).atexit = False
         return blob
 
     def hold(self, id: int) -> H:
@@ -86,31 +86,33 @@ class Registry(Generic[H]):
         self._heap.hold(id)
         return blob
 
-    def stand_in(self, blob: Handle, offer: Lease | None = None) -> Lease | None:
+    def lent_copy(self, blob: Handle, offer: Lease | None = None) -> Lease | None:
         """The draft that is lent in place of the blob, and goes with it. The first offer stays."""
         source_of(blob)
         return (
-            self._stand_ins.setdefault(blob._id, offer) if offer else self._stand_ins.get(blob._id)
+            self._lent_copies.setdefault(blob._id, offer)
+            if offer
+            else self._lent_copies.get(blob._id)
         )
 
     def call_when_gone(self, obj: object, callback: Callable[[], object]) -> None:
         """A finalizer that never runs under the lock, even if Python's collector strikes there."""
         registry = weakref.ref(self)  # a strong one would keep `obj` alive for ever
 
-        def call_or_put_off() -> None:
+        def call_or_defer() -> None:
             owner = registry()
             if owner is None or not owner._is_inside_lock():
                 callback()
             else:
-                owner.put_off.append(functools.partial(_call_as_finalizer, callback))
+                owner.deferred.append(functools.partial(_call_as_finalizer, callback))
 
-        weakref.finalize(obj, call_or_put_off).atexit = False
+        weakref.finalize(obj, call_or_defer).atexit = False
 
-    def catch_up(self) -> None:
-        """Do what was put off while the lock was held."""
-        while self.put_off and not self._is_inside_lock():
+    def run_deferred(self) -> None:
+        """Do what was deferred while the lock was held."""
+        while self.deferred and not self._is_inside_lock():
             try:
-                task = self.put_off.popleft()
+                task = self.deferred.popleft()
             except IndexError:
                 return  # another thread took it
             if task() is _LOCK_WAS_TAKEN:
@@ -119,44 +121,44 @@ class Registry(Generic[H]):
     def recover_from_fork(self) -> None:
         """The lock's owner may not exist in the child, which to the handles is an interrupt."""
         self.lock = threading.RLock()
-        self.locked(self._bury)
+        self.locked(self._mark_freed)
 
     def _is_inside_lock(self) -> bool:
         return bool(self.lock._is_owned())  # type: ignore[attr-defined]
 
-    def _handle_went(self, id: int) -> None:
-        self.put_off.append(functools.partial(self._abandon, id))
-        self.catch_up()
+    def _handle_dropped(self, id: int) -> None:
+        self.deferred.append(functools.partial(self._abandon, id))
+        self.run_deferred()
 
     def _abandon(self, id: int) -> object:
         # A finalizer must not wait: the lock's owner may be waiting for a lock of this thread.
         if not self.lock.acquire(blocking=False):
-            # The owner catches up after it lets go, so it finds this unless it is gone already.
-            self.put_off.append(functools.partial(self._abandon, id))
+            # The owner runs the queue after it unlocks, so it finds this unless it is gone already.
+            self.deferred.append(functools.partial(self._abandon, id))
             if not self.lock.acquire(blocking=False):
                 return _LOCK_WAS_TAKEN
         try:
             # A put of equal bytes may have given the blob a new handle since.
             if id not in self._handles:
                 self._heap.abandon(id)
-                self._bury()
+                self._mark_freed()
         finally:
             self.lock.release()
         return None
 
-    def _bury(self) -> None:
+    def _mark_freed(self) -> None:
         self._largest_count = max(self._largest_count, len(self._handles))
         for ids, cause in self._heap.freed():
-            freed, remains = Freed(cause), list[object]()
+            freed, sources = Freed(cause), list[object]()
             for id in ids:
                 blob = self._handles.get(id)
                 if blob is not None:
-                    remains.append(blob._source)
+                    sources.append(blob._source)
                     blob._source = freed
                     del self._handles[id]
-            if self._stand_ins:
-                remains += [self._stand_ins.pop(id, None) for id in ids]
-            self.put_off.append(remains.clear)  # letting go of a source may run the user's code
+            if self._lent_copies:
+                sources += [self._lent_copies.pop(id, None) for id in ids]
+            self.deferred.append(sources.clear)  # releasing a source may run the user's code
         # A dict keeps its size when it is emptied.
         if len(self._handles) < self._largest_count // 4 - 256:
             self._handles = type(self._handles)(self._handles)  # type: ignore[call-arg]

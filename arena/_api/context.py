@@ -15,15 +15,14 @@ import numpy as np
 from numpy import ndarray
 from numpy.typing import ArrayLike, DTypeLike
 
-from arena import _marking
-from arena._arguments import ShapeLike, as_dtype, as_shape, as_size
-from arena._blob import Blob
-from arena._errors import ArgumentError, FormatError
-from arena._heap import LARGE, SCRATCH, Array, Heap
-from arena._mapped_file import MappedFiles
-from arena._registry import Registry
-from arena._sources import Adopted, Mapped, source_of
-from arena._store import Store
+from arena._api.blob import Blob
+from arena._heap import marking
+from arena._heap.arguments import ShapeLike, as_dtype, as_shape, as_size
+from arena._heap.errors import FormatError
+from arena._heap.factory import Factory
+from arena._heap.mapped_file import MappedFiles
+from arena._heap.native import LARGE, SCRATCH, Array, Heap
+from arena._heap.sources import Adopted, Mapped
 
 Figures = TypeVar("Figures", "Stats", "Collection")
 
@@ -77,9 +76,9 @@ class Context:
             None if budget is None else as_size(budget),
             None if spill_dir is None else _writable_directory(spill_dir),
         )
-        self._registry = Registry(self._heap, Blob, self, eager)
-        self._store = Store(self._heap, self._registry)
-        self._layout = self._store.layout
+        self._factory = Factory(self._heap, Blob, self, eager)
+        self._registry = self._factory.registry
+        self._layout = self._factory.layout
         self._files = MappedFiles(self._heap)
 
     @property
@@ -90,7 +89,7 @@ class Context:
         """Copy an array in. Equal dtype, shape and bytes give the same blob."""
         if type(array) is not ndarray:
             if isinstance(array, Blob):
-                return self._own(array).materialize()
+                return self._factory.own(array).materialize()
             array = np.asarray(array)
         if array.nbytes < LARGE:
             # One call of the heap and few of Python: small arrays come by the hundred thousand.
@@ -101,9 +100,9 @@ class Context:
                     if id := self._heap.put(stored.layout, data):
                         return registry.handle(id, shape, dtype, stored)
             finally:
-                if registry.put_off:
-                    registry.catch_up()
-        return self._store.put(array)
+                if registry.deferred:
+                    registry.run_deferred()
+        return self._factory.put(array)
 
     def build(self, shape: ShapeLike, dtype: DTypeLike, fill: Callable[[Array], object]) -> Blob:
         """Like `put` without the copy: `fill(out)` writes into zeroed memory of the arena.
@@ -111,7 +110,7 @@ class Context:
         If `out` or a view of it outlives the call, the blob takes a copy after all.
         """
         dtype = as_dtype(dtype)
-        return self._store.build(as_shape(shape, dtype), dtype, fill)
+        return self._factory.build(as_shape(shape, dtype), dtype, fill)
 
     def map_file(
         self, path: str | os.PathLike[str], dtype: DTypeLike, shape: ShapeLike, offset: int = 0
@@ -133,7 +132,7 @@ class Context:
                 f"{dtype}{list(shape)} needs bytes {offset}..{end} of {os.fsdecode(path)!r}, "
                 f"which has only {size}"
             )
-        return self._store.declare(shape, dtype, Mapped(file, offset))
+        return self._factory.declare(shape, dtype, Mapped(file, offset))
 
     def adopt(self, array: ArrayLike, on_free: Callable[[], object] | None = None) -> Blob:
         """A blob over the caller's memory, which must stay unchanged.
@@ -144,7 +143,7 @@ class Context:
             raise TypeError(f"on_free must be callable, and {on_free!r} is not")
         # A view of our own, since the caller may still give theirs another shape.
         source = Adopted(np.asarray(array).view())
-        blob = self._store.declare(source.array.shape, as_dtype(source.array.dtype), source)
+        blob = self._factory.declare(source.array.shape, as_dtype(source.array.dtype), source)
         if on_free is not None:
             self._registry.call_when_gone(source, on_free)
         return blob
@@ -166,18 +165,18 @@ class Context:
         would free are at stake. Takes time in proportion to those and to the objects marked.
         """
         began = self._heap.begin_marking()
-        marked = _marking.reachable_ids(roots)
+        marked = marking.reachable_ids(roots)
         return _figures(Collection, self._registry.freeing(self._heap.sweep, began, marked))
 
     def why_alive(self, blob: Blob, roots: object) -> list[object] | None:
         """A shortest chain of objects from `roots` to `blob`, both included, or None."""
         if not isinstance(blob, Blob):
             raise TypeError(f"expected a Blob, not {type(blob).__name__}")
-        return _marking.shortest_path(roots, self._own(blob)) if blob.alive else None
+        return marking.shortest_path(roots, self._factory.own(blob)) if blob.alive else None
 
     def checkpoint(self) -> Checkpoint:
         """Open a checkpoint in this thread. They nest to any depth."""
-        return Checkpoint(self._store.checkpoint())
+        return Checkpoint(self._factory.checkpoint())
 
     def rollback(self, cp: Checkpoint) -> None:
         """Free every blob that this thread created since `cp`, unless another thread holds it.
@@ -197,7 +196,7 @@ class Context:
     @contextmanager
     def speculate(self) -> Iterator[Checkpoint]:
         """A checkpoint that is rolled back when the block ends, unless it was committed."""
-        with self._store.speculate() as checkpoint:
+        with self._factory.speculate() as checkpoint:
             yield Checkpoint(checkpoint)
 
     def stats(self) -> Stats:
@@ -226,16 +225,8 @@ class Context:
     def __reduce__(self) -> NoReturn:
         raise TypeError("a context cannot be pickled: make a new one in the other process")
 
-    def _own(self, blob: Blob) -> Blob:
-        source_of(blob)
-        if blob.context is not self:
-            raise ArgumentError(
-                f"blob {blob.id} belongs to another context: copy it with ctx.put(blob.numpy())"
-            )
-        return blob
 
-
-_marking.register_tracer(Context, _marking.nothing)
+marking.register_tracer(Context, marking.nothing)
 
 
 def _id_of(checkpoint: Checkpoint) -> int:

@@ -5,13 +5,13 @@ import math
 import os
 from collections.abc import Iterator
 
-from arena import _heap
-from arena._access import runs, tile_shape, tiles
-from arena._evaluator import Evaluator, scratch
-from arena._heap import Bytes, Heap
-from arena._program import reader
-from arena._reading import Run, borrow, existing_run, program_of, size_of
-from arena._sources import Handle, Mapped, Shape, source_of
+from arena._heap import native
+from arena._heap.native import Bytes, Heap
+from arena._heap.sources import Handle, Mapped, Shape, source_of
+from arena._lazy.access import runs, tile_shape, tiles
+from arena._lazy.evaluator import Evaluator, scratch
+from arena._lazy.program import reader
+from arena._lazy.reading import Run, borrow, existing_run, program_of, size_of
 
 _CHUNK_BYTES = 4 << 20
 _COPY_BYTES = 256 << 10  # stays in the CPU's cache between a read and a write
@@ -48,8 +48,8 @@ def _existing_chunks(heap: Heap, blob: Handle, run: Run) -> Iterator[Bytes]:
 
     def copied(start: int, count: int) -> Bytes:
         draft = heap.draft(count)
-        read(run.offset + start, draft.address, _heap.select_run(count))
-        return _heap.expose(draft.address, count, draft)
+        read(run.offset + start, draft.address, native.select_run(count))
+        return native.expose(draft.address, count, draft)
 
     for start in range(0, size, step):
         source_of(blob)
@@ -63,7 +63,7 @@ def _computed_chunk(
     size = math.prod(extent) * item
     draft = heap.draft(size)
     evaluator.fill(draft.address, corner, extent)
-    return _heap.expose(draft.address, size, draft)
+    return native.expose(draft.address, size, draft)
 
 
 def write_to(heap: Heap, blob: Handle, descriptor: int, position: int) -> None:
@@ -93,10 +93,10 @@ def _write_copied(heap: Heap, size: int, run: Run, descriptor: int, position: in
     read = reader(heap, run.owner, run.source)
     with heap.draft(min(size, step)) as draft:
         address = draft.address
-        buffer = _heap.expose(address, min(size, step), draft)
+        buffer = native.expose(address, min(size, step), draft)
         while done < size:
             count = min(size - done, step - (position + done) % step)
-            read(run.offset + done, address, _heap.select_run(count))
+            read(run.offset + done, address, native.select_run(count))
             _write_all(descriptor, buffer[:count], position + done)
             done += count
 
@@ -110,7 +110,7 @@ def _write_computed(heap: Heap, blob: Handle, descriptor: int, position: int) ->
         items = -(-_chunk_items(heap, blob) // (1 if evaluator.favoured else 2))
         block = tile_shape(loops, items, evaluator.favoured)
         with scratch(heap, math.prod(block) * item) as draft:
-            buffer = _heap.expose(draft.address, math.prod(block) * item, draft)
+            buffer = native.expose(draft.address, math.prod(block) * item, draft)
             for corner, extent in tiles((0,) * len(loops), loops, block):
                 evaluator.fill(draft.address, corner, extent)
                 length, starts = runs(loops, corner, extent)

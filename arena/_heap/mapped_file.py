@@ -5,9 +5,9 @@ import os
 import stat
 import weakref
 
-from arena import _heap
-from arena._errors import FormatError
-from arena._heap import Bytes, Heap, Lease, Selection
+from arena._heap import native
+from arena._heap.errors import FormatError
+from arena._heap.native import Bytes, Heap, Lease, Selection
 
 
 def _version(status: os.stat_result) -> tuple[int, ...]:
@@ -30,7 +30,7 @@ class MappedFile:
 
     def read(self, offset: int, to: int, selection: Selection) -> None:
         # The check comes last, since only then does it cover a change during the read.
-        self._check(is_whole=_heap.read_file(self._descriptor, offset, to, selection))
+        self._check(is_whole=native.read_file(self._descriptor, offset, to, selection))
 
     def view(self, offset: int, size: int) -> Bytes:
         self._check()
@@ -39,7 +39,7 @@ class MappedFile:
             mapping = self._heap.draft_file(self._descriptor, 0, self.size)
             self._mapping = weakref.ref(mapping)
         address = mapping.address + offset
-        return _heap.expose(address, size, _TouchedPages(mapping, address, size))
+        return native.expose(address, size, _TouchedPages(mapping, address, size))
 
     def map_alone(self, offset: int, size: int) -> Lease:
         """A mapping of just this range, which can be lent and taken away on its own."""
@@ -65,7 +65,7 @@ class _TouchedPages:
         self.mapping, self.address, self.size = mapping, address, size
 
     def __del__(self) -> None:
-        _heap.rest_file_pages(self.address, self.size)
+        native.drop_file_pages(self.address, self.size)
 
 
 class MappedFiles:

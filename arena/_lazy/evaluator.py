@@ -8,13 +8,13 @@ from typing import Self
 
 import numpy as np
 
-from arena import _heap
-from arena._access import Access, contiguous_strides, tile_shape, tiles
-from arena._heap import Array, Heap, Lease
-from arena._program import Compute, Load, Pick, Positions, Program, Read, Step
-from arena._recipes import convert
-from arena._sources import Shape
-from arena._threads import start_helper
+from arena._heap import native
+from arena._heap.native import Array, Heap, Lease
+from arena._heap.sources import Shape, contiguous_strides
+from arena._heap.threads import alongside
+from arena._lazy.access import Access, tile_shape, tiles
+from arena._lazy.program import Compute, Load, Pick, Positions, Program, Read, Step
+from arena._lazy.recipes import convert
 
 _REGISTER_BYTES = 512 << 10
 _ALL_REGISTERS_BYTES = 2 << 20
@@ -30,41 +30,28 @@ def scratch(heap: Heap, size: int) -> Lease:
     """Working memory. Clearing one huge page is quicker than faulting in an eighth of it."""
     if size % _HUGE_PAGE > _HUGE_PAGE // 8:
         size = max(size, heap.share_of_room(-(-size // _HUGE_PAGE) * _HUGE_PAGE, 8))
-    return heap.draft(size, _heap.SCRATCH)
+    return heap.draft(size, native.SCRATCH)
 
 
 def evaluate(heap: Heap, program: Program, draft: Lease) -> None:
     """Write a program's whole result into a draft, with a second thread if that pays."""
     loops, result = program.loops, program.steps[-1]
-    failures: list[Exception] = []
 
-    def fill_rows(target: Lease, first: int, count: int) -> None:
+    def fill_rows(first: int, count: int) -> None:
         offset = first * math.prod(loops[1:]) * result.dtype.itemsize
-        with Evaluator(heap, program) as evaluator:
+        # Each thread has a lease of its own, since an interrupt can cut the wait for it short.
+        with draft.share() as own, Evaluator(heap, program) as evaluator:
             start = (first,) + (0,) * len(loops[1:])
-            evaluator.fill(target.address + offset, start, (count, *loops[1:]))
-
-    def help_out(target: Lease, first: int, count: int) -> None:
-        try:
-            with target:
-                fill_rows(target, first, count)
-        except Exception as failure:
-            failures.append(failure)
+            evaluator.fill(own.address + offset, start, (count, *loops[1:]))
 
     # The C core shares a plain copy out by itself.
     is_heavy = math.prod(loops) >= _ITEMS_FOR_TWO_THREADS and not isinstance(result.action, Load)
     half = loops[0] // 2
-    # The helper has a lease of its own, since an interrupt can cut the wait for it short.
-    helper = start_helper(help_out, draft.share(), half, loops[0] - half) if is_heavy else None
-    if helper is None:
-        fill_rows(draft, 0, loops[0])
+    if not is_heavy or not half:
+        fill_rows(0, loops[0])
         return
-    try:
-        fill_rows(draft, 0, half)
-    finally:
-        helper.join()
-    if failures:
-        raise failures.pop()
+    with alongside(lambda: fill_rows(half, loops[0] - half)):
+        fill_rows(0, half)
 
 
 class Evaluator:
@@ -101,7 +88,7 @@ class Evaluator:
         steps = contiguous_strides(extent, item)
         if isinstance(self._result.action, Load):
             read, access = self._result.action
-            box = _heap.select(
+            box = native.select(
                 item, zip(extent, access.strides, steps, strict=True), window=self._window
             )
             read(access.at(start), to, box)
@@ -109,7 +96,7 @@ class Evaluator:
 
         target = Access(to - Access(0, steps).at(start), steps)
         result = self._address(self._result)
-        outputs: dict[Shape, _heap.Selection] = {}
+        outputs: dict[Shape, native.Selection] = {}
         # A value is the same whenever it is read, so it gives no warnings.
         with np.errstate(all="ignore"):
             tile = tile_shape(extent, self._capacity, self.favoured)
@@ -120,15 +107,15 @@ class Evaluator:
                 for task in tasks:
                     task(corner)
                 if size not in outputs:
-                    outputs[size] = _heap.select(item, zip(size, result_steps, steps, strict=True))
-                _heap.read_memory(result, target.at(corner), outputs[size])
+                    outputs[size] = native.select(item, zip(size, result_steps, steps, strict=True))
+                native.read_memory(result, target.at(corner), outputs[size])
 
     def _address(self, step: Step) -> int:
         return self._base + self._registers[step] * self._register_size
 
     def _prepare(self, size: Shape) -> tuple[list[Task], Shape]:
         """Bind the steps to their registers, for tiles of one size."""
-        memory = _heap.expose(self._base, self._window[0] - self._base, None, writable=True)
+        memory = native.expose(self._base, self._window[0] - self._base, None, writable=True)
         values: dict[Step, Array] = {}
         tasks = []
         for step in self._steps:
@@ -154,7 +141,7 @@ class Evaluator:
         match step.action:
             case Load(read, access):
                 loops = zip(out.shape, access.strides, out.strides, strict=True)
-                tile = _heap.select(out.itemsize, loops, window=self._window)
+                tile = native.select(out.itemsize, loops, window=self._window)
                 return lambda corner: read(access.at(corner), to, tile)
             case Positions(access):
                 return functools.partial(_list_positions, access, out)
@@ -162,7 +149,7 @@ class Evaluator:
                 return lambda _: _pick(read, values[step.inputs[0]], out, self._window)
             case Compute(kernel, arguments):
                 bound = [values[each] if isinstance(each, Step) else each for each in arguments]
-                if kernel is convert and (cast := _heap.vector_cast(values[step.inputs[0]], out)):
+                if kernel is convert and (cast := native.vector_cast(values[step.inputs[0]], out)):
                     return lambda _: cast()
                 return lambda _: kernel(*bound, out=out)
 
@@ -198,7 +185,7 @@ def _list_positions(access: Access, out: Array, corner: Shape) -> None:
 def _pick(read: Read, offsets: Array, out: Array, window: tuple[int, int]) -> None:
     # In ascending order, neighbours in a file share one read.
     order = np.argsort(offsets, axis=None)
-    picks = _heap.select(out.itemsize, picks=offsets.ravel()[order], window=window)
+    picks = native.select(out.itemsize, picks=offsets.ravel()[order], window=window)
     items = np.empty(out.size, f"V{out.itemsize}")
-    read(0, _heap.address_of(items), picks)
+    read(0, native.address_of(items), picks)
     out.reshape(-1).view(items.dtype)[order] = items

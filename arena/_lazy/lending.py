@@ -2,28 +2,28 @@
 
 from typing import Any
 
-from arena import _heap
-from arena._heap import LARGE, Heap, Lease
-from arena._reading import Run, computed, existing_run, size_of
-from arena._registry import Registry
-from arena._sources import Handle, Mapped, Stored, source_of
+from arena._heap import native
+from arena._heap.native import LARGE, Heap, Lease
+from arena._heap.registry import Registry
+from arena._heap.sources import Handle, Mapped, Stored, source_of
+from arena._lazy.reading import Run, computed, existing_run, size_of
 
 
 def lend(heap: Heap, registry: Registry[Any], blob: Handle) -> memoryview:
     size = size_of(blob)
-    stand_in = registry.locked(registry.stand_in, blob)
+    lent_copy = registry.locked(registry.lent_copy, blob)
     loan = None
-    if stand_in is None and isinstance(source_of(blob), Stored):
+    if lent_copy is None and isinstance(source_of(blob), Stored):
         loan = heap.lend(blob._id, size)
     if loan is None:
-        stand_in = stand_in or registry.locked(registry.stand_in, blob, _stand_in(heap, blob))
-        assert stand_in is not None
-        loan = heap.lend_draft(stand_in, size)
+        lent_copy = lent_copy or registry.locked(registry.lent_copy, blob, _lent_copy(heap, blob))
+        assert lent_copy is not None
+        loan = heap.lend_draft(lent_copy, size)
     # The handle comes along for eager mode, and so that the context outlives the buffer.
-    return _heap.expose(loan.address, size, (loan, blob)).data
+    return native.expose(loan.address, size, (loan, blob)).data
 
 
-def _stand_in(heap: Heap, blob: Handle) -> Lease:
+def _lent_copy(heap: Heap, blob: Handle) -> Lease:
     """Bytes for a blob whose own cannot be lent, on pages that can be taken away."""
     size = size_of(blob)
     match existing_run(blob):

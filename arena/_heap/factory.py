@@ -10,22 +10,30 @@ from typing import Generic
 
 import numpy as np
 
-from arena import _heap
-from arena._access import contiguous_strides
-from arena._arguments import as_dtype
-from arena._errors import StaleBlobError
-from arena._heap import LARGE, Array, Heap, Lease
-from arena._registry import H, Registry
-from arena._sources import DType, Shape, Source, Stored, operands_of, source_of
+from arena._heap import native
+from arena._heap.arguments import as_dtype
+from arena._heap.errors import ArgumentError, StaleBlobError
+from arena._heap.native import LARGE, Array, Heap, Lease
+from arena._heap.registry import H, Registry
+from arena._heap.sources import (
+    DType,
+    Shape,
+    Source,
+    Stored,
+    contiguous_strides,
+    operands_of,
+    source_of,
+)
 
 _layout_numbers = itertools.count()
 _checkpoint_numbers = itertools.count()
 
 
-class Store(Generic[H]):
-    def __init__(self, heap: Heap, registry: Registry[H]) -> None:
+class Factory(Generic[H]):
+    def __init__(self, heap: Heap, kind: type[H], context: object, eager: bool) -> None:
         self.heap = heap
-        self.registry = registry
+        self.context = context
+        self.registry = Registry(heap, kind, self, eager)
         # A layout lasts as long as a blob has it, so changing shapes leave nothing behind.
         self._layouts = weakref.WeakValueDictionary[tuple[object, ...], Stored]()
         self.layout = functools.lru_cache(64)(self._intern_layout)
@@ -33,17 +41,19 @@ class Store(Generic[H]):
     def put(self, array: Array) -> H:
         """Through a draft, so that making room, copying and comparing all run outside the lock."""
         shape, dtype = array.shape, as_dtype(array.dtype)
-        address = _heap.address_of(array)
+        address = native.address_of(array)
         if not array.flags.c_contiguous:
             steps = contiguous_strides(shape, dtype.itemsize)
-            everything = _heap.select(dtype.itemsize, zip(shape, array.strides, steps, strict=True))
+            items = native.select(
+                dtype.itemsize, zip(shape, array.strides, steps, strict=True)
+            )
             return self.write(
-                shape, dtype, lambda to: _heap.read_memory(address, to.address, everything)
+                shape, dtype, lambda to: native.read_memory(address, to.address, items)
             )
         if self._is_tight(array.nbytes) and (twin := self._find(array)) is not None:
             return twin
         with self.heap.draft(array.nbytes) as draft:
-            digest = _heap.hash_bytes(address, array.nbytes, copy_to=draft.address)
+            digest = native.hash_bytes(address, array.nbytes, copy_to=draft.address)
             return self._publish(draft, shape, dtype, digest)
 
     def write(self, shape: Shape, dtype: DType, writer: Callable[[Lease], None]) -> H:
@@ -55,8 +65,8 @@ class Store(Generic[H]):
 
     def build(self, shape: Shape, dtype: DType, fill: Callable[[Array], object]) -> H:
         size = math.prod(shape) * dtype.itemsize
-        draft = self.heap.draft(size, _heap.ZEROED)
-        memory = _heap.expose(draft.address, size, draft, writable=True)
+        draft = self.heap.draft(size, native.ZEROED)
+        memory = native.expose(draft.address, size, draft, writable=True)
         fill(np.ndarray(shape, dtype, memory))
         # Every view of `out` refers to `memory`. One that is left could change the blob.
         watch = weakref.ref(memory)
@@ -69,6 +79,15 @@ class Store(Generic[H]):
     def declare(self, shape: Shape, dtype: DType, source: Source) -> H:
         """A blob with no bytes in the heap."""
         return self.registry.locked(self._declare, shape, dtype, source)
+
+    def own(self, blob: H) -> H:
+        """The blob, if it is alive and of this context."""
+        source_of(blob)
+        if blob._factory is not self:
+            raise ArgumentError(
+                f"blob {blob._id} belongs to another context: copy it with ctx.put(blob.numpy())"
+            )
+        return blob
 
     def checkpoint(self) -> int:
         self.heap.checkpoint(number := next(_checkpoint_numbers))
@@ -111,8 +130,8 @@ class Store(Generic[H]):
 
     def _find(self, array: Array) -> H | None:
         stored, *_ = self.layout(array.dtype, array.shape)
-        address, size = _heap.address_of(array), array.nbytes
-        twin = self.heap.find(stored.layout, _heap.hash_bytes(address, size), address, size)
+        address, size = native.address_of(array), array.nbytes
+        twin = self.heap.find(stored.layout, native.hash_bytes(address, size), address, size)
         try:
             return self.registry.locked(self.registry.hold, twin) if twin else None
         except StaleBlobError:
@@ -123,7 +142,7 @@ class Store(Generic[H]):
         size = math.prod(shape) * dtype.itemsize
         # Hashing and comparing take long, so they come before the lock.
         if digest is None:
-            digest = _heap.hash_bytes(draft.address, size)
+            digest = native.hash_bytes(draft.address, size)
         twin = self.heap.find(stored.layout, digest, draft.address, size)
 
         def publish() -> H:

@@ -1,4 +1,4 @@
-"""Makes the recipe of a lazy operation. Errors are NumPy's own, from empty stand-in arrays."""
+"""Makes the recipe of a lazy operation. Errors are NumPy's own, from arrays that hold no data."""
 
 import functools
 import operator
@@ -9,11 +9,19 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 from numpy.typing import DTypeLike
 
-from arena._access import broadcast_strides, contiguous_strides
-from arena._arguments import ShapeLike, as_dtype, as_shape
-from arena._errors import BadIndexError, BadScalarError
-from arena._heap import MAX_OPERANDS, Array
-from arena._sources import DType, Elementwise, Handle, Shape, Strided, depth_of
+from arena._heap.arguments import ShapeLike, as_dtype, as_shape
+from arena._heap.errors import BadIndexError, BadScalarError
+from arena._heap.native import Array
+from arena._heap.sources import (
+    DType,
+    Elementwise,
+    Handle,
+    Shape,
+    Strided,
+    contiguous_strides,
+    depth_of,
+)
+from arena._lazy.access import broadcast_strides
 
 Kernel = Callable[..., object]
 
@@ -40,13 +48,13 @@ def _strided(blob: Handle, shape: Shape, strides: Shape, offset: int = 0) -> Rec
     return Recipe(shape, blob._dtype, Strided(blob, offset, strides, depth_of(blob)))
 
 
-def _phantom(blob: Handle) -> Array:
+def _dummy(blob: Handle) -> Array:
     """An array of the blob's shape, all of whose items are the same byte."""
     return np.ndarray(blob._shape, np.uint8, b"\0", strides=(0,) * len(blob._shape))
 
 
 def transpose(blob: Handle, axes: tuple[Any, ...]) -> Recipe:
-    shape = _phantom(blob).transpose(*axes).shape
+    shape = _dummy(blob).transpose(*axes).shape
     order = axes[0] if len(axes) == 1 else axes or None
     strides = contiguous_strides(blob._shape)
     if order is None:
@@ -55,7 +63,7 @@ def transpose(blob: Handle, axes: tuple[Any, ...]) -> Recipe:
 
 
 def reshape(blob: Handle, lengths: tuple[Any, ...]) -> Recipe:
-    shape = as_shape(_phantom(blob).reshape(*lengths).shape, blob._dtype)
+    shape = as_shape(_dummy(blob).reshape(*lengths).shape, blob._dtype)
     return _strided(blob, shape, contiguous_strides(shape))
 
 
@@ -82,7 +90,7 @@ def index(blob: Handle, key: object) -> Recipe:
     if ... not in items:
         items.append(...)
     try:
-        shape = _phantom(blob)[tuple(items)].shape
+        shape = _dummy(blob)[tuple(items)].shape
     except (IndexError, OverflowError) as error:
         raise BadIndexError(str(error)) from None
     at, named = items.index(...), len(items) - 1 - items.count(None)
@@ -131,7 +139,7 @@ def _copy_result(function: Kernel, which: int | None, *arguments: object, out: A
 
 def elementwise(function: Kernel, arguments: Sequence[object], **options: Any) -> list[Operation]:
     """One operation for each result of `function`, whose arguments are blobs, arrays or scalars."""
-    shapes, stand_ins = [], list(arguments)
+    shapes, empties = [], list(arguments)
     for position, argument in enumerate(arguments):
         if isinstance(argument, Handle):
             shape, dtype = argument._shape, argument._dtype
@@ -140,14 +148,12 @@ def elementwise(function: Kernel, arguments: Sequence[object], **options: Any) -
         else:
             continue
         shapes.append(shape)
-        stand_ins[position] = np.empty(0, dtype)
-    if len(shapes) > MAX_OPERANDS:
-        raise TypeError(f"a lazy operation takes at most {MAX_OPERANDS} tensors")
+        empties[position] = np.empty(0, dtype)
     shape = _broadcast_shapes(shapes)
 
     kernel = functools.partial(function, **options) if options else function
     try:
-        results: Any = kernel(*stand_ins)
+        results: Any = kernel(*empties)
     except OverflowError as error:
         raise BadScalarError(str(error)) from None
     if isinstance(results, tuple):

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from arena._errors import StaleBlobError
-from arena._heap import Array
-from arena._mapped_file import MappedFile
+from arena._heap.errors import StaleBlobError
+from arena._heap.mapped_file import MappedFile
+from arena._heap.native import Array
 
 Shape = tuple[int, ...]
 DType = np.dtype[Any]
@@ -66,9 +66,9 @@ Source = Stored | Mapped | Adopted | Strided | Elementwise
 class Handle:
     """A blob as the layers under `Blob` see it. Freeing it replaces its source."""
 
-    __slots__ = ("__weakref__", "_context", "_dtype", "_id", "_shape", "_source")
+    __slots__ = ("__weakref__", "_dtype", "_factory", "_id", "_shape", "_source")
 
-    _context: Any
+    _factory: Any
     _id: int
     _shape: Shape
     _dtype: DType
@@ -97,3 +97,11 @@ def depth_of(blob: Handle) -> int:
     """The number of elementwise steps on the longest way from stored bytes to this blob."""
     source = blob._source
     return source.depth if isinstance(source, Strided | Elementwise) else 0
+
+
+def contiguous_strides(shape: Shape, item: int = 1) -> Shape:
+    strides = []
+    for length in reversed(shape):
+        strides.append(item)
+        item *= length
+    return tuple(reversed(strides))

@@ -5,12 +5,21 @@ from typing import NamedTuple
 
 import numpy as np
 
-from arena import _heap
-from arena._access import Access, SplitLoop, simplified, through
-from arena._evaluator import evaluate
-from arena._heap import Array, Bytes, Heap, Lease
-from arena._program import Program, byte_layout, compile_recipe
-from arena._sources import Adopted, Elementwise, Handle, Mapped, Shape, Stored, Strided, source_of
+from arena._heap import native
+from arena._heap.native import Array, Bytes, Heap, Lease
+from arena._heap.sources import (
+    Adopted,
+    Elementwise,
+    Handle,
+    Mapped,
+    Shape,
+    Stored,
+    Strided,
+    source_of,
+)
+from arena._lazy.access import Access, SplitLoop, simplified, through
+from arena._lazy.evaluator import evaluate
+from arena._lazy.program import Program, byte_layout, compile_recipe
 
 
 class Run(NamedTuple):
@@ -58,12 +67,12 @@ def borrow(heap: Heap, blob: Handle, run: Run | None) -> Bytes | None:
     match run:
         case Run(owner, Stored(), offset) if _fits(heap, size_of(owner), size):
             lease = heap.view(owner._id, size_of(owner))
-            return _heap.expose(lease.address + offset, size, lease)
+            return native.expose(lease.address + offset, size, lease)
         case Run(_, Mapped(file, start), offset) if size and (start + offset) % alignment == 0:
             return file.view(start + offset, size)
         case Run(_, Adopted(array) as source, offset):
-            address = _heap.address_of(array) + offset
-            return _heap.expose(address, size, source) if address % alignment == 0 else None
+            address = native.address_of(array) + offset
+            return native.expose(address, size, source) if address % alignment == 0 else None
     return None
 
 
@@ -102,5 +111,5 @@ def view(heap: Heap, blob: Handle) -> Array:
     memory = borrow(heap, blob, existing_run(blob))
     if memory is None:
         draft = computed(heap, blob)
-        memory = _heap.expose(draft.address, size_of(blob), draft)
+        memory = native.expose(draft.address, size_of(blob), draft)
     return np.ndarray(blob._shape, blob._dtype, memory)

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from arena._sources import Handle, operands_of
+from arena._heap.sources import Handle, operands_of
 
 T = TypeVar("T")
 Tracer = Callable[[Any], Iterable[object]]

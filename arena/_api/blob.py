@@ -5,19 +5,17 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, NoReturn, Protocol, Self, SupportsIndex, final
+from typing import Any, NoReturn, Protocol, Self, SupportsIndex, final
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from arena import _lending, _reading, _recipes, _streaming
-from arena._arguments import ShapeLike, as_size
-from arena._heap import Array, Bytes
-from arena._operators import LAYOUT_FUNCTIONS, REDUCTIONS, Operators, call_on_views
-from arena._sources import DType, Freed, Handle, Shape, Stored, operands_of, source_of
-
-if TYPE_CHECKING:
-    from arena._context import Context
+from arena._api.operators import LAYOUT_FUNCTIONS, REDUCTIONS, Operators, call_on_views
+from arena._heap.arguments import ShapeLike, as_size
+from arena._heap.factory import Factory
+from arena._heap.native import Array, Bytes
+from arena._heap.sources import DType, Freed, Handle, Shape, Stored, operands_of, source_of
+from arena._lazy import lending, reading, recipes, streaming
 
 _DLPACK_CPU = 1
 _UFUNC_OPTIONS = {"dtype", "casting", "signature"}
@@ -38,14 +36,15 @@ class Blob(Handle, Operators):
 
     __slots__ = ()
 
-    _context: Context
+    _factory: Factory[Blob]
 
     def __init__(self) -> None:
         raise TypeError("blobs are made by a context: use put, build, map_file or adopt")
 
     @property
-    def context(self) -> Context:
-        return self._context
+    def context(self) -> Any:
+        """The `Context` that owns this blob."""
+        return self._factory.context
 
     @property
     def id(self) -> int:
@@ -71,7 +70,7 @@ class Blob(Handle, Operators):
     @property
     def nbytes(self) -> int:
         """The size of the value, whether or not it is stored."""
-        return _reading.size_of(self)
+        return reading.size_of(self)
 
     @property
     def alive(self) -> bool:
@@ -88,12 +87,12 @@ class Blob(Handle, Operators):
         There is no copy if the bytes already lie that way. Otherwise each call computes them
         anew, and they go with the view.
         """
-        return _reading.view(self._context._heap, self)
+        return reading.view(self._factory.heap, self)
 
     def chunks(self) -> Iterator[Bytes]:
         """The C-order bytes as successive read-only arrays of at most 4 MiB."""
         source_of(self)
-        return _streaming.chunks(self._context._heap, self)
+        return streaming.chunks(self._factory.heap, self)
 
     def write_to(self, file: _File | int, offset: int) -> None:
         """Stream the C-order bytes to `offset` of a file, leaving its position alone.
@@ -103,16 +102,16 @@ class Blob(Handle, Operators):
         if not isinstance(file, int) and not hasattr(file, "fileno"):
             raise TypeError(f"expected an open file or a descriptor, not {type(file).__name__}")
         descriptor = file if isinstance(file, int) else file.fileno()
-        _streaming.write_to(self._context._heap, self, descriptor, as_size(operator.index(offset)))
+        streaming.write_to(self._factory.heap, self, descriptor, as_size(operator.index(offset)))
 
     def materialize(self) -> Blob:
         """The stored, uniqued blob with this value. It keeps no operands."""
-        store, is_stored = self._context._store, isinstance(source_of(self), Stored)
-        store.registry.locked(store.registry.hold, self._id)
+        factory, is_stored = self._factory, isinstance(source_of(self), Stored)
+        factory.registry.locked(factory.registry.hold, self._id)
         if is_stored:
             return self
-        return store.write(
-            self._shape, self._dtype, lambda to: _reading.copy_into(store.heap, self, to)
+        return factory.write(
+            self._shape, self._dtype, lambda to: reading.copy_into(factory.heap, self, to)
         )
 
     def lend(self) -> memoryview:
@@ -120,26 +119,26 @@ class Blob(Handle, Operators):
 
         The buffer does not keep them. Once the blob is freed, reading the buffer faults.
         """
-        return _lending.lend(self._context._heap, self._context._store.registry, self)
+        return lending.lend(self._factory.heap, self._factory.registry, self)
 
     @property
     def T(self) -> Blob:
         return self.transpose()
 
     def transpose(self, *axes: SupportsIndex | Sequence[SupportsIndex] | None) -> Blob:
-        return self._context._store.declare(*_recipes.transpose(self, axes))
+        return self._factory.declare(*recipes.transpose(self, axes))
 
     def reshape(self, shape: ShapeLike, *more: SupportsIndex) -> Blob:
-        return self._context._store.declare(*_recipes.reshape(self, (shape, *more)))
+        return self._factory.declare(*recipes.reshape(self, (shape, *more)))
 
     def broadcast_to(self, shape: ShapeLike) -> Blob:
-        return self._context._store.declare(*_recipes.broadcast(self, shape))
+        return self._factory.declare(*recipes.broadcast(self, shape))
 
     def astype(self, dtype: DTypeLike) -> Blob:
-        return self._context._store.declare(*_recipes.astype(self, dtype))
+        return self._factory.declare(*recipes.astype(self, dtype))
 
     def __getitem__(self, key: object) -> Blob:
-        return self._context._store.declare(*_recipes.index(self, key))
+        return self._factory.declare(*recipes.index(self, key))
 
     # Not np.power: for some exponents, NumPy's operator takes another ufunc with other results.
     def __pow__(self, exponent: object) -> Blob:
@@ -170,23 +169,21 @@ class Blob(Handle, Operators):
     def _apply(
         self, function: Callable[..., Any], inputs: Sequence[object], options: dict[str, Any]
     ) -> tuple[Blob, ...]:
-        store = self._context._store
+        factory = self._factory
         arguments = [self._as_argument(value) for value in inputs]
-        operations = _recipes.elementwise(function, arguments, **options)
+        operations = recipes.elementwise(function, arguments, **options)
         if len(operations) == 1 and not any(isinstance(each, np.ndarray) for each in arguments):
-            return (store.declare(*operations[0].of(arguments)),)
+            return (factory.declare(*operations[0].of(arguments)),)
         # Several blobs are made here, and a failure must leave none of them.
-        with store.speculate() as checkpoint:
-            arguments = [
-                self._context.put(a) if isinstance(a, np.ndarray) else a for a in arguments
-            ]
-            results = tuple(store.declare(*operation.of(arguments)) for operation in operations)
-            store.heap.commit(checkpoint)
+        with factory.speculate() as checkpoint:
+            arguments = [self.context.put(a) if isinstance(a, np.ndarray) else a for a in arguments]
+            results = tuple(factory.declare(*operation.of(arguments)) for operation in operations)
+            factory.heap.commit(checkpoint)
         return results
 
     def _as_argument(self, value: object) -> object:
         if isinstance(value, Blob):
-            return self._context._own(value)
+            return self._factory.own(value)
         is_scalar = isinstance(value, int | float | complex | str | bytes | np.generic)
         return value if is_scalar and not isinstance(value, np.void) else np.asarray(value)
 

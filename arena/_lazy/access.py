@@ -11,7 +11,7 @@ import operator
 from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
-from arena._sources import Shape
+from arena._heap.sources import Shape, contiguous_strides
 
 
 class Access(NamedTuple):
@@ -42,14 +42,6 @@ class SplitLoop(Exception):
 
     def __init__(self, loops: Shape) -> None:
         self.loops = loops
-
-
-def contiguous_strides(shape: Shape, item: int = 1) -> Shape:
-    strides = []
-    for length in reversed(shape):
-        strides.append(item)
-        item *= length
-    return tuple(reversed(strides))
 
 
 def broadcast_strides(shape: Shape, to: Shape) -> Shape:

@@ -9,8 +9,8 @@ from typing import SupportsIndex
 import numpy as np
 from numpy.typing import DTypeLike
 
-from arena._errors import ArgumentError
-from arena._sources import DType, Shape
+from arena._heap.errors import ArgumentError
+from arena._heap.sources import DType, Shape
 
 ShapeLike = SupportsIndex | Iterable[SupportsIndex]
 

@@ -1,0 +1,1 @@
+"""Handles and the bytes behind them. Only `native` talks to C."""

@@ -1,0 +1,1 @@
+"""Recipes as data, and their evaluation."""
