@@ -44,9 +44,7 @@ class Factory(Generic[H]):
         address = native.address_of(array)
         if not array.flags.c_contiguous:
             steps = contiguous_strides(shape, dtype.itemsize)
-            items = native.select(
-                dtype.itemsize, zip(shape, array.strides, steps, strict=True)
-            )
+            items = native.select(dtype.itemsize, zip(shape, array.strides, steps, strict=True))
             return self.write(
                 shape, dtype, lambda to: native.read_memory(address, to.address, items)
             )
