@@ -39,7 +39,6 @@ typedef enum {
 } arena_status;
 
 enum {
-    ARENA_MAX_OPERANDS = 3,
     ARENA_MAX_RANK = 64,
     ARENA_LARGE = 262144, /* blobs of this size and more get a mapping of their own */
 };

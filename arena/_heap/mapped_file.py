@@ -32,19 +32,22 @@ class MappedFile:
         # The check comes last, since only then does it cover a change during the read.
         self._check(is_whole=native.read_file(self._descriptor, offset, to, selection))
 
-    def view(self, offset: int, size: int) -> Bytes:
+    def view(self, offset: int, size: int) -> Bytes | None:
+        """None if the file system cannot map files, as for `map_alone`. Reads still work."""
         self._check()
         mapping = self._mapping() if self._mapping else None
         if mapping is None:
             mapping = self._heap.draft_file(self._descriptor, 0, self.size)
+            if mapping is None:
+                return None
             self._mapping = weakref.ref(mapping)
         address = mapping.address + offset
         return native.expose(address, size, _TouchedPages(mapping, address, size))
 
-    def map_alone(self, offset: int, size: int) -> Lease:
+    def map_alone(self, offset: int, size: int, private: bool = False) -> Lease | None:
         """A mapping of just this range, which can be lent and taken away on its own."""
         self._check()
-        return self._heap.draft_file(self._descriptor, offset, size)
+        return self._heap.draft_file(self._descriptor, offset, size, private)
 
     def _check(self, *, is_whole: bool = True) -> None:
         status = os.fstat(self._descriptor)

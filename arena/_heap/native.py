@@ -150,9 +150,18 @@ class Heap:
         self._check(lib.arena_draft(self._heap, size, purpose, lease.view), size)
         return lease
 
-    def draft_file(self, descriptor: int, offset: int, size: int) -> Lease:
+    def draft_file(
+        self, descriptor: int, offset: int, size: int, private: bool = False
+    ) -> Lease | None:
+        """A mapping, or None if the file system has none. A private one is copy-on-write."""
         lease = Lease()
-        self._check(lib.arena_draft_file(self._heap, descriptor, offset, size, lease.view), size)
+        map_file = lib.arena_draft_file_copy if private else lib.arena_draft_file
+        status = map_file(self._heap, descriptor, offset, size, lease.view)
+        if status == lib.ARENA_UNMAPPABLE:
+            return None
+        if status not in (lib.ARENA_OK, lib.ARENA_CLOSED, -errno.ENOMEM):
+            raise OSError(-status, f"a file could not be mapped: {os.strerror(-status)}")
+        self._check(status, size)
         return lease
 
     def lend(self, id: int, size: int) -> Lease | None:
@@ -252,8 +261,10 @@ class Heap:
         if status == -errno.ENOMEM:
             wanted = f"{size:,} bytes" if size else "memory for the context's tables"
             return OutOfMemoryError(f"the operating system refused {wanted}")
-        code = errno.EIO if status == lib.ARENA_SHORT_FILE else -status
-        return OSError(code, os.strerror(code), self._spill_dir)
+        if status == lib.ARENA_SPILL_LOST:
+            cause = "the spill file lost a blob's bytes, so the disk may be failing"
+            return OSError(errno.EIO, f"{cause}. Free the blob and make it again", self._spill_dir)
+        return OSError(-status, os.strerror(-status), self._spill_dir)
 
     def _explain_budget(self, size: int) -> str:
         stats = self.stats()

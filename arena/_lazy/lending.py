@@ -29,5 +29,5 @@ def _lent_copy(heap: Heap, blob: Handle) -> Lease:
     match existing_run(blob):
         case Run(_, Mapped(file, start), offset):
             if size >= LARGE and (start + offset) % blob._dtype.alignment == 0:
-                return file.map_alone(start + offset, size)
+                return file.map_alone(start + offset, size) or computed(heap, blob)
     return computed(heap, blob)

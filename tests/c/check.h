@@ -6,6 +6,7 @@
 #include <string.h>
 
 #include "api/python.h"
+#include "include/tensor_arena.h"
 
 #define CHECK(condition)                                                                           \
     ((condition)                                                                                   \
@@ -34,6 +35,30 @@ static inline void verify(arena_heap *heap) {
  * previous order still had to go. */
 long fail_after(long calls);
 
+/* public_support.c */
+extern const DLDataType BYTES, FLOATS;
+tarena *open_arena(size_t budget, const char *spill_dir);
+/* Checks the invariants first. */
+void close_arena(tarena *arena);
+void verify_arena(tarena *arena);
+tarena_stats stats_of(tarena *arena);
+/* A vector of bytes, which are those of `fill_pattern`. The others check their calls. */
+tarena_status try_put(tarena *arena, uint64_t seed, size_t size, tarena_id *id);
+tarena_id put_pattern(tarena *arena, uint64_t seed, size_t size);
+DLManagedTensorVersioned *view_of(tarena *arena, tarena_id id);
+bool is_pattern(const void *bytes, uint64_t seed, size_t size);
+bool holds_pattern(tarena *arena, tarena_id id, uint64_t seed);
+bool is_stale(tarena *arena, tarena_id id);
+/* Writes a new file with a pattern, and gives its path until the next call. */
+const char *pattern_file(const char *folder, const char *name, uint64_t seed, size_t size);
+int open_descriptors(void);
+void on_another_thread(void *(*run)(void *), void *argument, size_t stack_size);
+
+void test_public(const char *folder);
+void test_refusals(const char *folder);
+void test_public_faults(const char *folder);
+void test_public_threads(const char *folder, int seconds);
+void test_small_stack(const char *folder);
 void test_kernels(void);
 void test_heap(const char *spill_dir);
 void test_faults(const char *spill_dir);

@@ -55,5 +55,10 @@ FALLIBLE(int, pthread_create, EAGAIN, EAGAIN,
          (pthread_t *thread, const pthread_attr_t *options, void *(*run)(void *), void *argument),
          (thread, options, run, argument))
 #ifndef PRELOAD
+FALLIBLE(void *, malloc, NULL, ENOMEM, (size_t size), (size))
+FALLIBLE(char *, realpath, NULL, ENOMEM, (const char *path, char *to), (path, to))
+FALLIBLE(int, mkostemp, -1, EMFILE, (char *path, int flags), (path, flags))
+FALLIBLE(int, pthread_setspecific, ENOMEM, ENOMEM, (pthread_key_t key, const void *value),
+         (key, value))
 FALLIBLE(int, open, -1, EMFILE, (const char *path, int flags, mode_t mode), (path, flags, mode))
 #endif

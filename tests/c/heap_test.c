@@ -69,12 +69,16 @@ static void put(User *user, Slot *slot) {
 
 /* Alone, a user knows that all its slots are live. Others' sweeps spare only speculative holds. */
 static void check_slot(User *user, const Slot *slot) {
-    static _Thread_local char bytes[LARGEST];
     if (!slot->id) return;
-    arena_selection all = {.item = size_of(slot->kind)};
-    int status = arena_read_blob(user->heap, slot->id, 0, bytes, &all);
+    char *bytes = aligned_alloc(64, LARGEST); /* which is never made to fail */
+    /* Part of it, which starts and ends anywhere in the spill file's blocks. */
+    size_t size = size_of(slot->kind), skipped = size ? (size_t)slot->id * 331 % size : 0;
+    arena_selection part = {.item = size - skipped - (size - skipped) / 3 * (slot->id % 2)};
+    int status = arena_read_blob(user->heap, slot->id, (int64_t)skipped, bytes, &part);
     if (user->is_alone || slot->depth) CHECK(status != ARENA_STALE);
-    if (succeeded(user, status)) CHECK(memcmp(bytes, patterns[slot->kind], all.item) == 0);
+    if (succeeded(user, status))
+        CHECK(memcmp(bytes, patterns[slot->kind] + skipped, part.item) == 0);
+    free(bytes);
 }
 
 static void view(User *user, const Slot *slot) {
@@ -120,7 +124,8 @@ static void take_step(User *user) {
     } else if (choice < 15) {
         view(user, slot);
     } else if (choice < 16) {
-        succeeded(user, arena_declare(user->heap, user->thread, &slot->id, 1));
+        arena_id operands[] = {slot->id, user->slots[0].id, slot->id, slot->id};
+        succeeded(user, arena_declare(user->heap, user->thread, operands, (int)pick(user, 5)));
     } else if (choice < 17) {
         sweep(user);
     } else if (choice < 18 && user->depth < DEPTH) {

@@ -45,7 +45,7 @@ static void check_copy(uint64_t seed, int file) {
     free(from), free(expected), free(actual);
 }
 
-/* Large enough for a second thread, which may fail to start. */
+/* Large enough for a second thread, which may fail to start, as its stage may to be allocated. */
 static void check_large_transpose(long fault) {
     enum { SIDE = 1501 };
     static uint32_t from[SIDE][SIDE], to[SIDE][SIDE];
@@ -79,6 +79,22 @@ static void check_casts(arena_conversion narrow, arena_conversion widen, int fra
     }
 }
 
+/* In any order, with repeats, and with items on both sides of the window's size. */
+static void check_picks(int file) {
+    enum { COUNT = 60 };
+    static char from[COUNT * 5000], to[COUNT * 5000], window[3000];
+    fill_pattern(from, sizeof from, 2);
+    CHECK(pwrite(file, from, sizeof from, 0) == sizeof from);
+    for (uint64_t seed = 0, random = 0; seed < 30; seed++) {
+        size_t item = (size_t[]){4, 700, 5000}[seed % 3];
+        int64_t picks[COUNT];
+        for (int i = 0; i < COUNT; i++) picks[i] = (int64_t)(next_random(&random) % COUNT * item);
+        arena_selection selection = {item, NULL, 0, picks, COUNT, window, sizeof window};
+        CHECK(arena_read_file(file, 0, to, &selection) == 0);
+        for (size_t i = 0; i < COUNT; i++) CHECK(memcmp(to + i * item, from + picks[i], item) == 0);
+    }
+}
+
 static void check_hash(void) {
     char from[200], to[200];
     fill_pattern(from, sizeof from, 1);
@@ -101,8 +117,8 @@ void test_kernels(void) {
         check_casts(ARENA_FLOAT_TO_BFLOAT, ARENA_BFLOAT_TO_FLOAT, 7);
     }
     arena_use_kernels(0);
-    check_large_transpose(0);
-    check_large_transpose(1);
+    for (long fault = 0; fault < 3; fault++) check_large_transpose(fault);
     check_hash();
+    check_picks(file);
     close(file);
 }
