@@ -13,7 +13,7 @@ from numpy.testing import assert_array_equal
 from onnx import TensorProto, helper, numpy_helper
 
 import arena
-from arena.onnx import BlobTensor, constants, load, save
+from arena.onnx import BlobTensor, constants, fold_file, load, save
 from tests.onnx.builders import dense, holding, tensor, weights, weights_everywhere, write
 
 ELEMENT_TYPES = [  # Those that the installed onnx can write.
@@ -31,6 +31,10 @@ def assert_refused(ctx, path, cause):
     before = ctx.stats().live_blobs
     with pytest.raises(arena.FormatError, match=cause) as caught:
         load(ctx, path)
+    with pytest.raises(arena.FormatError, match=cause) as direct:
+        fold_file(ctx, path, f"{path}.folded")
+    assert str(direct.value).startswith(str(path))
+    assert not os.path.exists(f"{path}.folded")
     assert str(caught.value).startswith(str(path))
     assert "\n" not in str(caught.value)
     assert ctx.stats().live_blobs == before
@@ -111,12 +115,13 @@ def test_descriptors_and_mappings_do_not_grow_with_the_tensors(ctx, tmp_path):
         (b"version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 9\n", "git lfs pull"),
         (b"\xef\xbb\xbf\r\n<!DOCTYPE html><html>", "web page"),
         (b"PK\x03\x04" + bytes(100), "archive"),
+        (b"\x14\0\0\0ORTM" + bytes(100), r"\.ort format"),
         (b"just some words\n", "not an ONNX model"),
         (dense().SerializeToString().replace(b"MatMul", b"Mat\xe9ul"), "not UTF-8"),
         (bytes(1 << 20), "not an ONNX model"),
         (tensor("w", weights(0)).SerializeToString(), "not an ONNX model"),
     ],
-    ids=["empty", "lfs", "html", "zip", "text", "latin-1", "zeros", "tensor"],
+    ids=["empty", "lfs", "html", "zip", "ort", "text", "latin-1", "zeros", "tensor"],
 )
 def test_a_file_that_is_no_model_is_named_for_what_it_is(ctx, tmp_path, content, cause):
     (tmp_path / "m.onnx").write_bytes(content)
@@ -128,6 +133,12 @@ def test_a_file_cut_anywhere_is_refused(ctx, tmp_path):
     for size in range(1, len(whole)):
         (tmp_path / "m.onnx").write_bytes(whole[:size])
         assert_refused(ctx, tmp_path / "m.onnx", "truncated")
+
+
+def test_a_short_read_is_no_damage(ctx, tmp_path, monkeypatch):
+    path, pread = write(dense(), tmp_path / "m.onnx"), os.pread
+    monkeypatch.setattr(os, "pread", lambda file, size, start: pread(file, min(size, 7), start))
+    assert_array_equal(initializer(load(ctx, path), "w1").numpy(), weights(1))
 
 
 def test_a_pipe_is_refused_without_waiting_for_a_writer(ctx, tmp_path):

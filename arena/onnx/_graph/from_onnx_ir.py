@@ -184,7 +184,7 @@ class _Reader:
             return kind, self._data(value)
         if kind == _Kind.TYPE_PROTO:
             return kind, repr(value)
-        if kind == _Kind.STRING and extras.is_disguised(value):
+        if kind == _Kind.STRING and (isinstance(value, bytes) or extras.is_disguised(value)):
             return OPAQUE, object()
         return kind, value
 

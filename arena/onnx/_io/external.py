@@ -15,10 +15,10 @@ from arena._host.impostors import impostor
 class DataFiles:
     """The data files of the model at `path`. Each is looked up once."""
 
-    def __init__(self, path: Path) -> None:
-        self._folder = path.parent
+    def __init__(self, path: Path | None) -> None:
+        self._folder = path and path.parent
         # In a Hugging Face cache, the model and its data are links into one other folder.
-        self._allowed = (self._folder.resolve(), path.resolve().parent)
+        self._allowed = (path.parent.resolve(), path.resolve().parent) if path else ()
         self._found: dict[str, tuple[Path, int]] = {}
 
     def __len__(self) -> int:
@@ -51,6 +51,10 @@ class DataFiles:
     def _find(self, location: str) -> tuple[Path, int]:
         if not isinstance(location, str) or not location or "\0" in location:
             raise FormatError(f"is external, but its location {location!r} is no file name")
+        if self._folder is None:
+            raise FormatError(
+                f"is stored in {location!r}, and only a path tells where that is. Load the file."
+            )
         relative = Path(os.path.normpath(location))
         path = self._folder / relative
         if (

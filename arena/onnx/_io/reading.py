@@ -10,37 +10,38 @@ import os
 import stat
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, Self, TypeAlias
 
 import numpy as np
 import onnx
 from google.protobuf import message_factory
 from google.protobuf.descriptor_pb2 import FileDescriptorProto
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError, EncodeError
+from google.protobuf.unknown_fields import UnknownFieldSet
 from numpy.typing import NDArray
 
 import arena
 from arena import FormatError
 from arena._host.files import StrPath
 from arena._host.impostors import impostor
-from arena.onnx._io import sparse, wire
+from arena.onnx._io import sparse, tensors, wire
 from arena.onnx._io.external import DataFiles
 from arena.onnx._io.message import (
     DATA_FIELDS,
     SMALL,
-    TYPED_FIELDS,
     Serialized,
     Weight,
     serialized,
     walk,
 )
-from arena.onnx._types import Type, bytes_for, storage
+from arena.onnx._types import Type, storage
 
+InMemory: TypeAlias = bytes | bytearray | memoryview | onnx.ModelProto
 Content: TypeAlias = Any  # A blob, the bytes that a message held, or a list of strings.
 
 _Tensor = onnx.TensorProto
-_MAX_RANK = 64  # NumPy's.
-_DECODE_STEP = 256 * 1024
+# A payload that is cut out leaves its index behind, under a key that no file can know.
+_KEY = os.urandom(8).hex()
 _FEW_FILES, _WORTH_A_DESCRIPTOR = 128, 64 * 1024
 
 
@@ -56,13 +57,24 @@ def opened(ctx: arena.Context, path: StrPath) -> Iterator[Source]:
                 raise FormatError(
                     "is a pipe or a device, which cannot be mapped. Save it to a file."
                 )
-            yield Source(ctx, path, functools.partial(_read, file.fileno()), status.st_size)
+            yield Source(ctx, path).parse(functools.partial(_read, file.fileno()), status.st_size)
             # The weights were mapped by name, so a writer may have put others under that name.
             now = path.stat()
             if not os.path.samestat(now, status) or now.st_mtime_ns != status.st_mtime_ns:
                 raise FormatError("was replaced while it was being loaded. Load it again.")
         except FormatError as error:
             raise FormatError(f"{path}: {error}") from error.__cause__
+
+
+@contextlib.contextmanager
+def parsed(ctx: arena.Context, model: InMemory) -> Iterator[Source]:
+    """As `opened`, for a message or the bytes of one. Its weights are copied into the arena."""
+    source = Source(ctx, None)
+    try:
+        is_message = isinstance(model, onnx.ModelProto)
+        yield source.parse_message(model) if is_message else source.parse_bytes(model)  # type: ignore[arg-type]
+    except FormatError as error:
+        raise FormatError(f"the model in memory: {error}") from error.__cause__
 
 
 def read_serialized(ctx: arena.Context, path: StrPath) -> Serialized:
@@ -85,24 +97,49 @@ def _read(descriptor: int, start: int, end: int) -> bytes:
 class Source:
     """A parsed model whose large tensors have no bytes in `proto`. `tensor` finds them."""
 
-    def __init__(self, ctx: arena.Context, path: Path, read: wire.Read, size: int) -> None:
-        self.ctx, self._path, self._read = ctx, path, read
+    def __init__(self, ctx: arena.Context, path: Path | None) -> None:
+        self.ctx, self._path = ctx, path
+        self.proto = onnx.ModelProto()
+        self._read: wire.Read = lambda start, end: b""
         self._data_files = DataFiles(path)
-        # A payload that is cut out leaves its index behind, under a key that no file can know.
-        self._key = os.urandom(8).hex()
-        self._cut: list[wire.Field] = []
+        self._cut: list[wire.Field | onnx.TensorProto] = []
         self._small: dict[object, arena.Blob] = {}  # A graph repeats the same few numbers.
         # By the identity of a message, which holds for as long as its `Weight` refers to it.
         self._weights: dict[int, Weight] = {}
         self.has_sparse_initializers = False
-        self.proto = self._parse(size)
 
     @property
     def files(self) -> tuple[Path, ...]:
         """The model's file, and the data files of the tensors that were taken."""
-        return self._path.absolute(), *self._data_files.paths
+        return (self._path.absolute(), *self._data_files.paths) if self._path else ()
 
-    def _parse(self, size: int) -> onnx.ModelProto:
+    def parse_message(self, model: onnx.ModelProto) -> Self:
+        """Take a model that stays the caller's. Its initializers are copied once, one by one."""
+        skeleton = _copy_without(model, "graph")
+        skeleton.graph.CopyFrom(_copy_without(model.graph, "initializer"))
+        for tensor in model.graph.initializer:
+            is_raw = tensor.HasField("raw_data") and tensor.data_type != _Tensor.STRING
+            skeleton.graph.initializer.append(
+                _copy_without(tensor, "raw_data") if is_raw else tensor
+            )
+            if is_raw:
+                skeleton.graph.initializer[-1].external_data.add(
+                    key=_KEY, value=str(len(self._cut))
+                )
+                self._cut.append(tensor)
+        if not model.HasField("graph"):
+            skeleton.ClearField("graph")
+        try:
+            return self.parse_bytes(skeleton.SerializeToString())
+        except EncodeError:
+            raise FormatError("has over 2 GiB besides its initializers") from None
+
+    def parse_bytes(self, data: bytes | bytearray | memoryview) -> Self:
+        view = memoryview(data).cast("B")
+        return self.parse(lambda start, end: bytes(view[start:end]), len(view))
+
+    def parse(self, read: wire.Read, size: int) -> Self:
+        self._read = read
         try:
             payloads = wire.find_payloads(self._read, size)
             if size - sum(field.end - field.body for field, _ in payloads) > wire.MAX_SIZE:
@@ -116,24 +153,25 @@ class Source:
                 raise FormatError("it names no opset")
         except (FormatError, DecodeError) as error:
             raise FormatError(
-                impostor(self._read(0, 256))
+                _impostor(read(0, 256))
                 or f"is not an ONNX model, or is truncated or damaged: {error}. "
                 "Download or export it again."
             ) from None
-        return proto
+        self.proto = proto
+        return self
 
     def _cut_out(self, field: wire.Field, offset: int) -> tuple[list[bytes], int]:
-        note = _Tensor(external_data=[{"key": self._key, "value": str(len(self._cut))}])
+        note = _Tensor(external_data=[{"key": _KEY, "value": str(len(self._cut))}])
         self._cut.append(field)
         return [note.SerializeToString()], note.ByteSize()
 
-    def tensor(self, message: onnx.TensorProto) -> tuple[Type, tuple[int, ...], Content]:
+    def tensor(self, message: onnx.TensorProto, *, copy_small: bool = False) -> tuple[Type, tuple[int, ...], Content]:
         """The type, shape and content of a tensor, all checked. No large one is read."""
         try:
-            dtype, shape, nbytes = _describe(message.data_type, tuple(message.dims))
+            dtype, shape, nbytes = tensors.describe(message.data_type, tuple(message.dims))
             if dtype == Type.STRING:
-                return dtype, shape, _strings(message)
-            return dtype, shape, self._content(message, dtype, shape, nbytes)
+                return dtype, shape, tensors.strings(message)
+            return dtype, shape, self._content(message, dtype, shape, nbytes, copy_small)
         except FormatError as error:
             raise FormatError(f"tensor {message.name!r} {error}") from None
 
@@ -151,8 +189,8 @@ class Source:
     def detach(self, message: onnx.TensorProto) -> tuple[Type, tuple[int, ...], Content]:
         """As `tensor`, and leave a small tensor's bytes in its message and a large one's not."""
         if weight := self._weights.get(id(message)):
-            return *_describe(message.data_type, tuple(message.dims))[:2], weight.data
-        dtype, shape, data = self.tensor(message)
+            return *tensors.describe(message.data_type, tuple(message.dims))[:2], weight.data
+        dtype, shape, data = self.tensor(message, copy_small=True)
         if dtype == Type.STRING:
             return dtype, shape, data
         is_small = (len(data) if type(data) is bytes else data.nbytes) < SMALL
@@ -191,35 +229,40 @@ class Source:
         return serialized(proto, weights)
 
     def _content(
-        self, message: onnx.TensorProto, element: Type, shape: tuple[int, ...], nbytes: int
+        self, message: onnx.TensorProto, element: Type, shape: tuple[int, ...], nbytes: int, copy_small: bool
     ) -> bytes | arena.Blob:
         if message.data_location == _Tensor.EXTERNAL:
             path, offset = self._data_files.locate(message, nbytes)
             return self._external(path, *storage(element, shape), offset)
-        cut = [self._cut[int(e.value)] for e in message.external_data if e.key == self._key]
+        cut = [self._cut[int(e.value)] for e in message.external_data if e.key == _KEY]
         if not cut:
-            data = _bytes_of(message)
-            _check_size(len(data), nbytes)
+            data = tensors.bytes_of(message)
+            tensors.check_size(len(data), nbytes)
             return data
         dtype, shape = storage(element, shape)
-        if len(cut) > 1 or message.HasField("raw_data") or _bytes_of(message):
+        if len(cut) > 1 or message.HasField("raw_data") or tensors.bytes_of(message):
             raise FormatError("has its data twice")
         field = cut[0]
+        if not isinstance(field, wire.Field):
+            tensors.check_size(len(data := field.raw_data), nbytes)
+            return data
         if field.number != wire.RAW_DATA:
-            _check_field(_Tensor.DESCRIPTOR.fields_by_number[field.number].name, message)
+            tensors.check_field(_Tensor.DESCRIPTOR.fields_by_number[field.number].name, message)
         if field.number in (wire.RAW_DATA, wire.FLOAT_DATA, wire.DOUBLE_DATA):
-            _check_size(field.end - field.body, nbytes)
+            tensors.check_size(field.end - field.body, nbytes)
+            if self._path is None or (copy_small and nbytes < SMALL):
+                return self._read(field.body, field.end)
             return self.ctx.map_file(self._path, dtype, shape, field.body)
         if nbytes > (field.end - field.body) * dtype.itemsize:
             raise FormatError(f"has too little data for the {nbytes} bytes of its shape")
 
         def fill(out: NDArray[Any]) -> None:
             flat, size = out.reshape(-1).view(np.uint8), 0
-            for data in self._decode_varints(field, element):
+            for data in tensors.decode_varints(self._read, field, element):
                 if size + len(data) <= nbytes:
                     flat[size : size + len(data)] = np.frombuffer(data, np.uint8)
                 size += len(data)
-            _check_size(size, nbytes)
+            tensors.check_size(size, nbytes)
 
         return self.ctx.build(shape, dtype, fill)
 
@@ -238,24 +281,24 @@ class Source:
             advice = "Too many open files: each data file stays open. Raise `ulimit -n`."
             raise OSError(error.errno, advice, str(self._path)) from None
 
-    def _decode_varints(self, field: wire.Field, element: Type) -> Iterator[bytes]:
-        """The raw bytes of a packed integer field, which protobuf decodes a stretch at a time."""
-        position = field.body
-        while position < field.end:
-            data = self._read(position, min(position + _DECODE_STEP, field.end))
-            if position + len(data) < field.end:
-                # Stop after a multiple of four numbers, which fills whole bytes for any type.
-                ends = np.flatnonzero(np.frombuffer(data, np.uint8) < 0x80)
-                if len(ends) < 4:
-                    raise FormatError("has damaged data")
-                data = data[: ends[len(ends) // 4 * 4 - 1] + 1]
-            position += len(data)
-            try:
-                part = _Tensor.FromString(wire.header(field.number, len(data)) + data)
-            except DecodeError:
-                raise FormatError("has damaged data") from None
-            part.data_type = element
-            yield _bytes_of(part)
+
+def _impostor(head: bytes) -> str | None:
+    if head[4:8] == b"ORTM":
+        return (
+            "is in onnxruntime's .ort format. Give the .onnx file that it was made from."
+        )
+    return impostor(head)
+
+
+def _copy_without(message: Any, name: str) -> Any:
+    if not len(UnknownFieldSet(message)):
+        return type(message)(
+            **{f.name: value for f, value in message.ListFields() if f.name != name}
+        )
+    copy = type(message)()  # Only a whole copy keeps the fields of a newer ONNX.
+    copy.CopyFrom(message)
+    copy.ClearField(name)
+    return copy
 
 
 @functools.cache
@@ -272,57 +315,3 @@ def _check_text(skeleton: bytes) -> None:
         _strict_model().FromString(skeleton)
     except DecodeError:
         raise FormatError("a name or a description in it is not UTF-8") from None
-
-
-@functools.lru_cache(maxsize=1024)
-def _describe(data_type: int, shape: tuple[int, ...]) -> tuple[Type, tuple[int, ...], int]:
-    try:
-        dtype = Type(data_type)
-        itemsize = dtype.numpy().itemsize
-    except (KeyError, ValueError):
-        raise FormatError(
-            f"has the unknown element type {data_type}. If it is new, upgrade onnx and arena."
-        ) from None
-    if len(shape) > _MAX_RANK:
-        raise FormatError(f"has {len(shape)} dimensions, and the limit is {_MAX_RANK}")
-    if min(shape, default=0) < 0 or math.prod(filter(None, shape)) * itemsize >= 2**63:
-        raise FormatError(f"has the impossible shape {list(shape)}")
-    return dtype, shape, bytes_for(dtype, shape)
-
-
-def _strings(message: onnx.TensorProto) -> list[bytes]:
-    found, needed = len(message.string_data), math.prod(message.dims)
-    if found != needed or message.data_location == _Tensor.EXTERNAL:
-        raise FormatError(f"needs {needed} strings inside the model, and has {found}")
-    return list(message.string_data)
-
-
-def _bytes_of(message: onnx.TensorProto) -> bytes:
-    if message.HasField("raw_data"):
-        return message.raw_data
-    data = b""
-    for name in TYPED_FIELDS:
-        if numbers := getattr(message, name):
-            _check_field(name, message)
-            data = _raw(np.array(numbers, name.removesuffix("_data")), Type(message.data_type))
-    return data
-
-
-def _raw(numbers: NDArray[Any], dtype: Type) -> bytes:
-    """The bytes of a typed field. An integer holds the bits of an element, or a byte of them."""
-    if numbers.dtype.kind == "f":
-        return numbers.astype("f4" if dtype in (Type.FLOAT, Type.COMPLEX64) else "f8").tobytes()
-    bits = numbers.astype(f"u{max(1, dtype.bitwidth // 8)}")
-    if dtype.bitwidth == 6:  # Alone among the narrow types, these are not packed in the field.
-        return onnx.numpy_helper.from_array(bits.view(dtype.numpy())).raw_data
-    return bits.tobytes()
-
-
-def _check_field(name: str, message: onnx.TensorProto) -> None:
-    if name != onnx.helper.tensor_dtype_to_field(message.data_type):
-        raise FormatError(f"is {Type(message.data_type)}, which is not stored in {name}")
-
-
-def _check_size(found: int, needed: int) -> None:
-    if found != needed:
-        raise FormatError(f"has {found} bytes of data, but its shape and type need {needed}")

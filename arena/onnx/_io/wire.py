@@ -81,7 +81,7 @@ def header(number: int, length: int) -> bytes:
 
 def is_large(kind: str, field: Field) -> bool:
     """Exporters write kilobytes of names and stack traces into nodes that hold no weight."""
-    return field.end - field.body >= (8192 if kind == "node" else 1024)
+    return field.end - field.body >= (8192 if kind == "node" else 256)
 
 
 def find_payloads(read: Read, size: int, wanted: Wanted = is_large) -> list[Payload]:

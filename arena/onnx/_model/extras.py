@@ -18,6 +18,7 @@ from arena.onnx._io.message import is_plain
 
 _EXTRAS = "arena.extras"
 _OPAQUE = b"arena.opaque:"
+_SPARSE_TENSOR = "arena.sparse_tensor"
 _Attribute = onnx.AttributeProto
 
 # Messages that become an object with a `meta`. Any other belongs to the nearest one around it.
@@ -120,8 +121,46 @@ def _disguise(attribute: onnx.AttributeProto) -> list[Extra]:
     return []
 
 
-def is_disguised(text: str) -> bool:
-    return isinstance(text, bytes) or text.startswith(_OPAQUE.decode())
+def take_passed_inputs(graph: onnx.GraphProto) -> dict[str, tuple[bytes, bytes]]:
+    """Declare each output that is an input as that input, since onnx_ir has one value for both.
+
+    Gives the input's type and the output's own declaration, by name, where the two differed.
+    """
+    inputs = {info.name: info for info in graph.input}
+    taken = {}
+    for info in graph.output:
+        if (given := inputs.get(info.name, info)) != info:
+            taken[info.name] = given.type.SerializeToString(), info.SerializeToString()
+            info.CopyFrom(given)
+    return taken
+
+
+def restore_passed_inputs(graph: onnx.GraphProto, taken: dict[str, tuple[bytes, bytes]]) -> None:
+    """Unless the input was given another type since."""
+    for info in graph.output:
+        if info.name in taken and info.type.SerializeToString() == taken[info.name][0]:
+            info.ParseFromString(taken[info.name][1])
+
+
+def mark_sparse_values(graph: Any) -> None:
+    """Give each value that stands for a sparse tensor its message, for the planner."""
+    inputs = {value.name: value for value in graph.inputs}
+    for path, data in kept(graph, onnx.GraphProto()) or ():
+        for tensor in () if path else onnx.GraphProto.FromString(data).sparse_initializer:
+            inputs[tensor.values.name].meta[_SPARSE_TENSOR] = tensor
+    for node in graph:
+        attribute = node.attributes.get("sparse_value") if node.op_type == "Constant" else None
+        if attribute is not None and node.outputs and is_disguised(attribute.value):
+            tensor = _Attribute.FromString(_undisguised(attribute.value.encode())).sparse_tensor
+            node.outputs[0].meta[_SPARSE_TENSOR] = tensor
+
+
+def _undisguised(text: bytes) -> bytes:
+    return bytes.fromhex(text.removeprefix(_OPAQUE).decode())
+
+
+def is_disguised(value: object) -> bool:
+    return isinstance(value, str) and value.startswith(_OPAQUE.decode())
 
 
 def keep(owner: Any, message: Any, extras: list[Extra]) -> None:
@@ -143,7 +182,7 @@ def restore(pairs: list[tuple[Any, Any]]) -> None:
     """Give each newly serialised message back what was taken off the one its object came from."""
     for owner, message in pairs:
         if isinstance(message, _Attribute) and message.s.startswith(_OPAQUE):
-            message.ParseFromString(bytes.fromhex(message.s.removeprefix(_OPAQUE).decode()))
+            message.ParseFromString(_undisguised(message.s))
         for path, data in kept(owner, message) or ():
             target = message
             for step in path:

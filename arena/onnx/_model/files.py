@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import functools
+import os
+from contextlib import AbstractContextManager
 from pathlib import Path
 
 import onnx
@@ -11,28 +14,83 @@ import arena
 from arena._host.arguments import require_context
 from arena._host.files import Progress, StrPath
 from arena.onnx import _cycles
-from arena.onnx._io.reading import Source, opened
+from arena.onnx._io.reading import InMemory, Source, opened, parsed
 from arena.onnx._io.writing import write
-from arena.onnx._model.contents import Origin, files_of, set_origin
+from arena.onnx._model.contents import Origin, files_of, graphs_of, set_origin
 from arena.onnx._model.serde import deserialize, serialize
-from arena.onnx._model.tensor import BlobTensor
+from arena.onnx._model.tensor import BlobTensor, blob_of
 from arena.onnx._types import Type
 
+_TENSOR_KINDS = (ir.AttributeType.TENSOR, ir.AttributeType.TENSORS)
 
-def load(ctx: arena.Context, path: StrPath) -> ir.Model:
+
+def load(ctx: arena.Context, path: StrPath | InMemory | ir.Model) -> ir.Model:
     """Open the model at `path`, with its tensors as blobs of `ctx`.
 
     Weights, inline or external, are mapped and not read, so time and memory go with the size of
     the graph. Only tiny tensors, and those that the file encodes as varints, are copied in.
     A damaged model raises `FormatError`, and leaves `ctx` as it was.
+
+    `path` may also be a model in memory: bytes, an `onnx.ModelProto`, an `onnx_ir.Model`, or the
+    program that `torch.onnx.export` returns. That is left as it is, and its weights are copied.
     """
     require_context(ctx)
     _cycles.collect_young()
     with ctx.speculate() as checkpoint, _cycles.paused():
-        with opened(ctx, path) as source:
-            model = deserialize(source.proto, lambda message: _tensor(source, message))
-        set_origin(model, Origin(ctx, source.files))
+        if isinstance(given := getattr(path, "model", path), ir.Model):
+            model, files = _copy_into(ctx, given), tuple(files_of(given))
+        else:
+            with _source(ctx, path) as source:
+                model = deserialize(source.proto, lambda message: _tensor(source, message))
+            files = source.files
+        set_origin(model, Origin(ctx, files))
         ctx.commit(checkpoint)
+    return model
+
+
+def _source(ctx: arena.Context, given: object) -> AbstractContextManager[Source]:
+    if isinstance(given, str | os.PathLike):
+        return opened(ctx, given)
+    if isinstance(given, InMemory):
+        return parsed(ctx, given)
+    raise TypeError(
+        "expected a path, bytes, an onnx.ModelProto or an onnx_ir.Model, "
+        f"not {type(given).__name__}"
+    )
+
+
+def _copy_into(ctx: arena.Context, given: ir.Model) -> ir.Model:
+    @functools.cache
+    def folder(path: StrPath) -> Source:
+        return Source(ctx, Path(path, "model.onnx"))
+
+    def held(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
+        if tensor.dtype == ir.DataType.STRING:
+            return tensor
+        if isinstance(tensor, ir.ExternalTensor):
+            return _tensor(folder(tensor.base_dir), ir.serde.serialize_tensor(tensor))
+        return BlobTensor(
+            blob_of(ctx, tensor),
+            name=tensor.name,
+            dtype=tensor.dtype,
+            shape=tensor.shape.numpy(),
+            doc_string=tensor.doc_string,
+            metadata_props=dict(tensor.metadata_props),
+        )
+
+    model = given.clone()
+    owners: list[ir.Function | ir.Node] = [*model.functions.values()]
+    for graph in graphs_of(model):
+        owners += graph
+        for value in graph.initializers.values():
+            if value.const_value is not None:
+                value.const_value = held(value.const_value)
+    for owner in owners:
+        for name, old in [*owner.attributes.items()]:
+            if old.type in _TENSOR_KINDS and old.value is not None:
+                is_single = old.type == ir.AttributeType.TENSOR
+                new = held(old.value) if is_single else [*map(held, old.value)]
+                owner.attributes[name] = ir.Attr(name, old.type, new, doc_string=old.doc_string)
     return model
 
 

@@ -14,9 +14,11 @@ from arena.onnx import _cycles
 from arena.onnx._io.message import DATA_FIELDS, Serialized, Weight, held, serialized, walk
 from arena.onnx._io.sorting import undefined
 from arena.onnx._model import extras as _extras
+from arena.onnx._model.contents import graphs_of
 from arena.onnx._model.tensor import BlobTensor, hollow
 
 _Attribute = onnx.AttributeProto
+_PASSED_INPUTS = "arena.passed_inputs"
 
 
 def deserialize(
@@ -28,8 +30,11 @@ def deserialize(
     messages = []
     extras: dict[int, list[_extras.Extra]] = {}
     tensors: dict[int, ir.TensorProtocol] = {}
+    passed: dict[int, Any] = {}
     for message in walk(proto):
         messages.append(message)
+        if type(message) is onnx.GraphProto:
+            passed[id(message)] = _extras.take_passed_inputs(message)
         if (taken := _extras.take_unsupported(message)) is not None:
             extras[id(message)] = taken
         if has_unknown_fields:
@@ -52,8 +57,12 @@ def deserialize(
             _check_defined(owner)
         if extras.get(id(message)):
             _extras.keep(owner, message, extras[id(message)])
+        if passed.get(id(message)):
+            owner.meta[_PASSED_INPUTS] = passed[id(message)]
     if extras:  # Even an empty entry tells `serialize` that there is something to look for.
         _extras.keep(model.graph, proto, extras.get(id(proto), []))
+        for graph in graphs_of(model):
+            _extras.mark_sparse_values(graph)
     return model
 
 
@@ -81,6 +90,7 @@ def serialize(model: ir.Model) -> Serialized:
     for owner, message in pairs:
         if isinstance(message, onnx.GraphProto):
             _drop_redundant_value_info(owner, message)
+            _extras.restore_passed_inputs(message, owner.meta.get(_PASSED_INPUTS, {}))
         elif isinstance(message, onnx.TensorProto) and message.data_type != message.STRING:
             weights.append(Weight(message, _take_data(owner, message), owner.nbytes))
     if _extras.kept(model.graph, proto) is not None:
