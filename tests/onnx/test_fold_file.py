@@ -9,7 +9,6 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from onnx import helper
 
-import arena
 from arena.onnx import fold_file
 from arena.onnx._io.message import walk
 from tests.onnx.builders import (
@@ -87,7 +86,9 @@ def test_progress_may_collect_and_ends_when_the_file_is_there(ctx, tmp_path):
 
     fold_file(ctx, write(dense(), tmp_path / "m.onnx"), target, progress=progress)
     assert seen == [(1, 4, False), (2, 4, False), (3, 4, False), (4, 4, True)]
-    assert_array_equal(onnx.numpy_helper.to_array(onnx.load(target).graph.initializer[0]), weights(0).T)
+    assert_array_equal(
+        onnx.numpy_helper.to_array(onnx.load(target).graph.initializer[0]), weights(0).T
+    )
 
 
 def test_the_sources_data_file_is_no_target(ctx, tmp_path):

@@ -261,7 +261,9 @@ def test_a_model_replaced_during_the_load_is_not_mixed_with_the_old(ctx, tmp_pat
         return pread(*args)
 
     monkeypatch.setattr(os, "pread", replace_then_read)
-    assert_refused(ctx, path, "was replaced")
+    with pytest.raises(arena.FormatError, match="was replaced"):
+        load(ctx, path)
+    assert ctx.stats().live_blobs == 0
 
 
 def test_a_model_as_a_root_keeps_what_is_in_it_and_nothing_else(ctx, tmp_path):

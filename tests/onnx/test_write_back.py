@@ -66,10 +66,18 @@ def test_a_subgraph_keeps_the_names_of_its_inputs_and_outputs(fold):
         y = Loop(two, yes, n) <body = b (int64 i, bool yes, float[2] x) => (bool on, float[2] z) {
             on = Identity(yes)
             z = Add(x, n) }>
-        z = Identity(n) }"""
+        z = Identity(y) }"""
     graph = fold(model(text, two=2, yes=True)).proto.graph
     [body] = [node.attribute[0].g for node in graph.node if node.op_type == "Loop"]
     assert [info.name for info in (*body.input, *body.output)] == ["i", "yes", "x", "on", "z"]
+
+
+def test_an_output_that_becomes_constant_does_not_clash_with_a_subgraphs(fold):
+    text = """(float[2] x, bool c) => (float[2] y, int64[1] z) {
+        y = If(c) <then_branch = t () => (float[2] z) { z = Neg(x) },
+                   else_branch = e () => (float[2] z) { z = Abs(x) }>
+        z = Shape(y) }"""
+    assert fold(model(text)).ops == ["If", "Neg", "Abs"]
 
 
 def test_nodes_from_a_branch_get_names_of_their_own(fold):
@@ -78,6 +86,25 @@ def test_nodes_from_a_branch_get_names_of_their_own(fold):
         y = If(yes) <then_branch = t () => (float[2] p) { [same] p = Neg(a) },
                      else_branch = e () => (float[2] q) { q = Abs(a) }> }"""
     assert len({node.name for node in fold(model(text, yes=True)).proto.graph.node}) == 2
+
+
+def test_a_scaled_weight_is_still_known_after_saving(ctx, fold):
+    loaded = fold.load(model("(float[2] x) => (float[2] y) { y = Mul(x, w) }", w=normal(2)))
+
+    def scale(program):
+        [weight] = program.main.constants
+        assert not weight.is_scaled
+        weight.replace_data(weight.data * 2)
+        weight.is_scaled = True
+
+    with reading(ctx, fold.path) as program:
+        scale(program)
+        write(to_proto(program), fold.direct_path, program.files)
+    with editing(loaded) as program:
+        scale(program)
+    for opening in editing(fold.load(fold.proto(loaded))), reading(ctx, fold.direct_path):
+        with opening as program:
+            assert program.main.constants[0].is_scaled
 
 
 def test_an_input_that_is_also_an_output_keeps_both_declarations(fold):

@@ -26,6 +26,7 @@ Dim: TypeAlias = int | frozenset[int]
 Shape: TypeAlias = tuple[Dim, ...]
 DeclaredShape: TypeAlias = tuple[int | str | None, ...]  # Numbers, names and blanks.
 
+SCALED = "arena.scaled"  # The key in a tensor's metadata that stands for `Value.is_scaled`.
 TINY = 128  # A constant of up to so many bytes weighs no more than the node that computes it.
 
 # The rules leave alone an operator that was defined anew after these opsets.
@@ -66,13 +67,19 @@ def declared_shape(value: Value | None) -> Shape | None:
     return tuple(d if isinstance(d, int) and d >= 0 else unknown() for d in dims)
 
 
+def _metadata(part: Any) -> Mapping[str, str]:
+    """Of a node or a tensor, be it a message or an object of onnx_ir."""
+    entries = {} if part is None else part.metadata_props
+    return entries if isinstance(entries, Mapping) else {e.key: e.value for e in entries}
+
+
 class Value:
     """A tensor, sequence or optional, and what is known about it."""
 
     __slots__ = (
         *("body", "content", "copies", "data", "declared", "dtype", "is_captured", "is_output"),
         *("name", "producer", "quantization", "readers", "shape", "source", "successor", "tensor"),
-        "uses",
+        *("_is_scaled", "uses"),
     )
 
     def __init__(self, body: Body, name: str = "") -> None:
@@ -92,11 +99,21 @@ class Value:
         self.content: Array | None = None  # Of a shape tensor: a Dim, or None, per element.
         self.data: Data = None  # Of a constant.
         self.tensor: Any = None  # For the writer: the model's own, if it has this constant.
+        self._is_scaled = False
         self.copies = 1  # How many equal constants of the model were merged into this one.
 
     @property
     def is_annotated(self) -> bool:
         return bool(self.quantization)
+
+    @property
+    def is_scaled(self) -> bool:
+        """Whether a fold, now or before the model was saved, multiplied a factor into it."""
+        return self._is_scaled or SCALED in _metadata(self.tensor)
+
+    @is_scaled.setter
+    def is_scaled(self, is_scaled: bool) -> None:
+        self._is_scaled = is_scaled
 
     def quantization_names(self) -> dict[str, str]:
         operands = (self.quantization or {}).items()
@@ -138,6 +155,7 @@ class Value:
         """Give a constant another value, under the same name."""
         if describe(data) != (self.dtype, self.shape):
             self.declared = None
+        self._is_scaled = self.is_scaled
         self.data, self.tensor, self.quantization = data, None, None
         self.dtype, self.shape = describe(data)
 
@@ -223,8 +241,7 @@ class Op:
 
     @property
     def metadata(self) -> Mapping[str, str]:
-        entries = {} if self.node is None else self.node.metadata_props
-        return entries if isinstance(entries, Mapping) else {e.key: e.value for e in entries}
+        return _metadata(self.node)
 
     @property
     def is_sharded(self) -> bool:

@@ -20,7 +20,7 @@ def defined(body: Body) -> Iterator[Value]:
 
 
 def separate_interfaces(program: Program) -> None:
-    """Add an Identity wherever a graph's input or output would clash with a subgraph's."""
+    """Rename or copy each outer value that an input or output of a subgraph would hide."""
     for root in program.roots:
         _separate(root)
 
@@ -33,44 +33,47 @@ def settle_names(program: Program) -> None:
         namer.name(root, set())
 
 
-def _separate(body: Body) -> set[str]:
+def _separate(body: Body) -> dict[str, list[Value]]:
     """Take from outer values the names that a later subgraph's inputs and outputs have.
 
-    Returns the names of the inputs and outputs of this body and of all within it.
+    Returns the names of the inputs and outputs of this body and of all within it, each with the
+    outputs that bear it.
     """
-    interface = {value.name for value in (*body.inputs, *body.outputs)}
-    inputs = {value.name: value for value in body.inputs}
-    later: set[str] = set()
+    interface = {*body.inputs, *body.outputs}
+    later: dict[str, list[Value]] = {}
     clashes: list[Value] = []
-    aliases: dict[Value, Value] = {}
+    ops = []
     for op in reversed(body.ops):
+        ops.append(op)
         if later:
             clashes += (value for value in op.results if value.name in later)
+        aliases: dict[Value, Value] = {}
         for inner in op.bodies:
             names = _separate(inner)
-            later |= names
-            hidden = {inputs[name] for name in names if name in inputs}
-            _redirect(inner, hidden.intersection(op.captures), aliases)
-    if not later:
-        return interface
-    clashes += aliases.values()
-    clashes += (value for value in body.constants if value.name in later)
-    outputs = {*body.outputs}
+            _redirect(inner, {v for v in op.captures if v.name in names} & interface, aliases)
+            for name, outputs in names.items():
+                later.setdefault(name, []).extend(outputs)
+        if aliases:
+            ops += (Op("Identity", [old], [new], body.opset) for old, new in aliases.items())
+            clashes += aliases.values()
+    if later:
+        body.ops = ops[::-1]
+        clashes += (value for value in body.constants if value.name in later)
     for value in clashes:
-        if value in outputs:
-            copy = Value(body)
-            copy.take_name_of(value)
-            copy.is_output, value.is_output, value.declared = True, False, None
-            body.outputs = [copy if output is value else output for output in body.outputs]
-            body.ops.append(Op("Identity", [value], [copy], body.opset))
-        while value.name in later:
-            value.name += "_outer"
-    body.ops[:0] = (Op("Identity", [old], [new], body.opset) for old, new in aliases.items())
-    return interface | later
+        if value in interface:
+            # No valid model has both: a fold made this output earlier than the subgraph's.
+            for output in later[value.name]:
+                output.name = ""
+        else:
+            while value.name in later:
+                value.name += "_outer"
+    for value in interface:
+        later.setdefault(value.name, []).extend([value] if value.is_output else [])
+    return later
 
 
 def _redirect(body: Body, hidden: set[Value], aliases: dict[Value, Value]) -> None:
-    """Let a subgraph read copies of the outer inputs whose names it has for its own."""
+    """Let a subgraph read copies of the outer values whose names it has for its own."""
     for inner in body.tree() if hidden else ():
         for op in inner.ops:
             for index, value in enumerate(op.inputs):

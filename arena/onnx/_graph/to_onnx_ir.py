@@ -15,7 +15,7 @@ import onnx_ir as ir
 import arena
 from arena.onnx._graph.data import Data, Type, describe, pack, read, to_blob
 from arena.onnx._graph.from_onnx_ir import QUANTIZATION
-from arena.onnx._graph.ir import Body, Op, Value
+from arena.onnx._graph.ir import SCALED, Body, Op, Value
 from arena.onnx._graph.names import defined, settle_names
 from arena.onnx._graph.program import Program
 from arena.onnx._model.contents import graphs_of
@@ -56,6 +56,8 @@ class Writer:
             tensor = _new_tensor(ctx, value.data)
         except arena.BudgetExceededError:
             tensor = ir.Tensor(read(value.data))  # Only a small one can be outside the arena.
+        if value.is_scaled:
+            tensor.metadata_props[SCALED] = "1"
         return _copy_notes(tensor, old) if old else tensor
 
     def write(self) -> None:

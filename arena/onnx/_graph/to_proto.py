@@ -8,7 +8,7 @@ import numpy as np
 import onnx
 
 from arena.onnx._graph.data import Data, Type, describe, pack, read, to_blob
-from arena.onnx._graph.ir import Body, Declaration, Op, Value
+from arena.onnx._graph.ir import SCALED, Body, Declaration, Op, Value
 from arena.onnx._graph.names import defined, settle_names
 from arena.onnx._graph.program import Program
 from arena.onnx._io import sparse
@@ -159,6 +159,8 @@ class _Writer:
     def _write_tensor(self, value: Value, message: onnx.TensorProto) -> None:
         if value.tensor is None:
             self._write_data(value.data, message)
+            if value.is_scaled:
+                message.metadata_props.add(key=SCALED, value="1")
         else:
             message.CopyFrom(value.tensor)
             self._weights += self._source.weights_in(value.tensor, message)

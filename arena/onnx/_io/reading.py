@@ -165,7 +165,9 @@ class Source:
         self._cut.append(field)
         return [note.SerializeToString()], note.ByteSize()
 
-    def tensor(self, message: onnx.TensorProto, *, copy_small: bool = False) -> tuple[Type, tuple[int, ...], Content]:
+    def tensor(
+        self, message: onnx.TensorProto, *, copy_small: bool = False
+    ) -> tuple[Type, tuple[int, ...], Content]:
         """The type, shape and content of a tensor, all checked. No large one is read."""
         try:
             dtype, shape, nbytes = tensors.describe(message.data_type, tuple(message.dims))
@@ -229,7 +231,12 @@ class Source:
         return serialized(proto, weights)
 
     def _content(
-        self, message: onnx.TensorProto, element: Type, shape: tuple[int, ...], nbytes: int, copy_small: bool
+        self,
+        message: onnx.TensorProto,
+        element: Type,
+        shape: tuple[int, ...],
+        nbytes: int,
+        copy_small: bool,
     ) -> bytes | arena.Blob:
         if message.data_location == _Tensor.EXTERNAL:
             path, offset = self._data_files.locate(message, nbytes)
@@ -284,9 +291,7 @@ class Source:
 
 def _impostor(head: bytes) -> str | None:
     if head[4:8] == b"ORTM":
-        return (
-            "is in onnxruntime's .ort format. Give the .onnx file that it was made from."
-        )
+        return "is in onnxruntime's .ort format. Give the .onnx file that it was made from."
     return impostor(head)
 
 

@@ -85,6 +85,9 @@ def serialize(model: ir.Model) -> Serialized:
     order = {key: index for index, key in enumerate(model.metadata_props)}
     proto.metadata_props.sort(key=lambda entry: order[entry.key])
 
+    for function in proto.functions:
+        function.domain = function.domain  # onnx's checker wants even an empty one to be there.
+
     pairs = list(_pairs(model, proto))
     weights = []
     for owner, message in pairs:
