@@ -272,8 +272,7 @@ def _refuse_redefinition(old: Value | None, body: Body, node: onnx.NodeProto) ->
         raise Unsorted  # An earlier node meant this value, and not the outer one of its name.
     if old:
         raise FormatError(
-            f"its graph is not valid: {old.name!r} is redeclared "
-            f"by {node.op_type} {node.name!r}"
+            f"its graph is not valid: {old.name!r} is redeclared by {node.op_type} {node.name!r}"
         )
 
 
