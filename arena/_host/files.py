@@ -11,6 +11,8 @@ from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from typing import TYPE_CHECKING, BinaryIO, TypeAlias
 
 from arena._heap.threads import alongside
+from arena._host.hidden_files import HiddenNames
+from arena._host.syncing import sync
 
 if TYPE_CHECKING:
     from arena import Blob
@@ -21,7 +23,40 @@ Piece: TypeAlias = "bytes | bytearray | Blob"
 
 # Below this, a piece is mostly Python's work, and two threads would only trade the GIL.
 _WORTH_A_THREAD = 256 * 1024
+_MOST_LINKS = 41  # Linux gives up after 40.
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
+
+def protect_inputs(targets: Iterable[StrPath], inputs: Iterable[StrPath]) -> None:
+    """Raise `ValueError` if a file that is renamed onto a target would take an input away.
+
+    Any spelling of a path counts, and so does each link on the way to an input. Another link to
+    an input may be replaced, since what it points to stays.
+    """
+    replaced = {entry: target for target in targets if (entry := _entry(os.fspath(target)))}
+    for source in inputs if replaced else ():
+        for step in _links_and_end(os.fspath(source)):
+            if (entry := _entry(step)) in replaced:
+                target, name = os.fspath(replaced[entry]), os.fspath(source)
+                what = "part of the input" if target == name else f"the input's file {name}"
+                raise ValueError(f"{target} is {what}, and would be lost. Choose another name.")
+
+
+def _entry(path: str) -> tuple[int, ...] | None:
+    """Which name of which file this is, however the path is spelt."""
+    try:
+        folder, status = os.stat(os.path.dirname(path) or os.curdir), os.lstat(path)
+    except OSError:
+        return None
+    return folder.st_ino, status.st_dev, status.st_ino
+
+
+def _links_and_end(path: str) -> Iterator[str]:
+    for _ in range(_MOST_LINKS):
+        yield path
+        if not os.path.islink(path):
+            return
+        path = os.path.join(os.path.dirname(path), os.readlink(path))
 
 
 @contextmanager
@@ -29,71 +64,82 @@ def replacing(*paths: StrPath) -> Iterator[tuple[BinaryIO, ...]]:
     """Give one new file for each path, and rename them into place, in order, after the block.
 
     If anything fails, the old files stay whole and nothing is left behind. The new files have
-    no name while they are written, where the file system allows it, so that holds for SIGKILL
-    too. A symbolic link is replaced, not followed, and an old file's permissions carry over.
-    Nothing is synced to disk.
+    no name while they are written, where the file system allows it, and what a kill leaves is
+    cleared by the next writer in that folder. A symbolic link is replaced, not followed, and an
+    old file's permissions carry over. If there is an old file, all new ones are synced first,
+    so that a power cut cannot take both.
     """
+    targets = [os.fspath(path) for path in paths]
     with ExitStack() as cleanup:
-        drafts = [_Draft(os.fspath(path), cleanup) for path in paths]
+        hidden = {folder: HiddenNames(folder, cleanup) for folder in set(map(_folder, targets))}
+        drafts = [_Draft(target, hidden[_folder(target)], cleanup) for target in targets]
         try:
             yield tuple(draft.file for draft in drafts)
+            replaces = any(map(os.path.lexists, targets))
             for draft in drafts:
-                draft.finish()
+                draft.finish(synced=replaces)
         except OSError as error:
             if error.filename is None and error.errno in _NO_ROOM:
                 error.filename = drafts[0].target
             raise
         with ExitStack() as undo:
-            for draft in drafts:
-                # Nothing can fail after the last rename, so that one needs no way back.
-                draft.publish(undo if draft is not drafts[-1] else None)
+            for draft in drafts[:-1]:
+                draft.publish(undo)
+                if replaces:  # Later files may refer to this one, so it reaches the disk first.
+                    with _blaming(draft.target), suppress(PermissionError):
+                        sync(_folder(draft.target))
+            # Nothing can fail after the last rename, so that one needs no way back.
+            drafts[-1].publish(None)
             undo.pop_all()
+        if replaces:
+            _quietly(sync, _folder(targets[-1]))
+
+
+def _folder(path: str) -> str:
+    return os.path.dirname(path) or os.curdir
 
 
 class _Draft:
-    """A file on its way to `target`. `cleanup` closes it and removes its temporary names."""
+    """A file on its way to `target`. `cleanup` closes it."""
 
-    def __init__(self, target: str, cleanup: ExitStack) -> None:
+    def __init__(self, target: str, hidden: HiddenNames, cleanup: ExitStack) -> None:
         self.target = target
-        self._cleanup = cleanup
-        self._folder = os.path.dirname(target) or os.curdir
+        self._hidden = hidden
+        self._name = ""
         old_mode = _permissions(target)
-        self._name = self._temporary_name()
         with _blaming(target):
-            descriptor = _open_unnamed(self._folder)
-            self._named = descriptor is None
+            descriptor = _open_unnamed(_folder(target))
             if descriptor is None:
+                self._name = hidden.new()
                 descriptor = os.open(self._name, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o666)
         self.file: BinaryIO = os.fdopen(descriptor, "r+b")
         cleanup.callback(_quietly, self.file.close)
         if old_mode is not None:
             _quietly(os.fchmod, descriptor, old_mode)  # FAT has no permissions.
 
-    def finish(self) -> None:
+    def finish(self, *, synced: bool) -> None:
         """Do all that can fail for lack of room, while the old files are still in place."""
         self.file.flush()
-        if not self._named:
-            # Only with a `dir_fd` does Python ask the kernel to follow the link in /proc.
-            descriptor = self.file.fileno()
-            with _blaming(self.target):
+        descriptor = self.file.fileno()
+        with _blaming(self.target):
+            if synced:
+                sync(descriptor)
+            if not self._name:
+                self._name = self._hidden.new()
+                # Only with a `dir_fd` does Python ask the kernel to follow the link in /proc.
                 os.link(f"/proc/self/fd/{descriptor}", self._name, src_dir_fd=descriptor)
         self.file.close()
 
     def publish(self, undo: ExitStack | None) -> None:
         """Rename the file into place, and tell `undo` how to bring back what was there."""
         if undo is not None and os.path.lexists(self.target):
-            backup = self._temporary_name()
+            backup = self._hidden.new()
             _quietly(os.link, self.target, backup, follow_symlinks=False)  # FAT has no links.
             undo.callback(_quietly, os.rename, backup, self.target)
         elif undo is not None:
             undo.callback(_quietly, os.unlink, self.target)
         with _blaming(self.target):
             os.replace(self._name, self.target)
-
-    def _temporary_name(self) -> str:
-        name = os.path.join(self._folder, f".arena-{os.urandom(8).hex()}.tmp")
-        self._cleanup.callback(_quietly, os.unlink, name)
-        return name
 
 
 def _permissions(target: str) -> int | None:
@@ -111,17 +157,13 @@ def _permissions(target: str) -> int | None:
 
 def _leads_to_a_descriptor(path: str) -> bool:
     """Such as /dev/stdout when that is redirected to a file. A rename would replace the link."""
-    while os.path.islink(path):
-        folder = os.path.realpath(os.path.dirname(path))
-        if folder.startswith("/proc/"):
-            return True
-        path = os.path.join(folder, os.readlink(path))
-    return False
+    folders = (os.path.realpath(_folder(step)) for step in _links_and_end(path))
+    return any(folder.startswith(("/proc/", "/dev/fd")) for folder in folders)
 
 
 def _open_unnamed(folder: str) -> int | None:
     """A file that vanishes with the process, or None where it could not be given a name later."""
-    if not os.path.isdir("/proc/self/fd"):
+    if not hasattr(os, "O_TMPFILE") or not os.path.isdir("/proc/self/fd"):
         return None
     try:
         return os.open(folder, os.O_RDWR | os.O_TMPFILE, 0o666)
@@ -154,8 +196,6 @@ def write_pieces(file: BinaryIO, pieces: Iterable[Piece], progress: Progress | N
     thread, which has ended when this returns or raises. `progress(done, total)` counts bytes,
     and is called on the caller's thread only.
     """
-    # The space is not reserved first, though that is quicker. ext4 would then no longer write
-    # the data ahead of the rename, and a power cut could leave zeros in place of the old file.
     file.flush()
     descriptor, start = file.fileno(), file.tell()
     small: deque[tuple[Piece, int]] = deque()

@@ -35,6 +35,7 @@ CODES = {
 _DTYPE_NAMES = {code: name for name, code in CODES.items()}
 METADATA = "__metadata__"
 MAX_HEADER = 100_000_000  # The library reads no longer one.
+START = rb"....\0\0\0\0{"  # A size far below 2**32, then a JSON object.
 _MAX_RANK = 64  # NumPy's.
 _SHARD = re.compile(r".*-[0-9]+-of-[0-9]+\.safetensors")
 
@@ -64,8 +65,8 @@ def is_safetensors(path: StrPath) -> bool:
     if os.path.isdir(path) or _is_index(path):
         return True
     with _open(path) as file:
-        # A size far below 2**32, then a JSON object.
-        return file.read(9)[4:] == b"\0\0\0\0{" or os.fspath(path).lower().endswith(".safetensors")
+        starts_so = re.match(START, file.read(9), re.DOTALL)
+    return bool(starts_so) or os.fspath(path).lower().endswith(".safetensors")
 
 
 def _is_index(path: StrPath) -> bool:

@@ -2,8 +2,10 @@
 
 import argparse
 import os
+from collections.abc import Sequence
 
 import arena
+from arena._host.files import StrPath, protect_inputs
 from arena.cli._imports import import_onnx
 from arena.cli._output import Commands, format_size, print_json, print_table, progress_bar
 
@@ -44,6 +46,7 @@ def add_parser(commands: Commands) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    from arena._host.safetensors import is_safetensors
     from arena.export import save_safetensors, to_c
 
     format_name = args.format or _implied_format(args.output)
@@ -51,14 +54,18 @@ def run(args: argparse.Namespace) -> None:
         raise ValueError("--prefix and --no-embed are options for C: add --format c")
 
     with arena.Context() as ctx, progress_bar("export") as progress:
-        blobs = _constants(ctx, args.input)
+        blobs, inputs = _read(ctx, args.input)
         if format_name == "c":
             prefix = "weights" if args.prefix is None else args.prefix
-            to_c(blobs, args.output, prefix, embed=not args.no_embed, progress=progress)
             paths = [os.path.join(args.output, prefix + end) for end in (".h", ".S", ".bin")]
+            protect_inputs(paths, inputs)
+            to_c(blobs, args.output, prefix, embed=not args.no_embed, progress=progress)
         else:
-            save_safetensors(blobs, args.output, progress=progress)
             paths = [args.output]
+            # A safetensors file that replaces itself has all its tensors still.
+            if len(inputs) > 1 or not is_safetensors(args.input):
+                protect_inputs(paths, inputs)
+            save_safetensors(blobs, args.output, progress=progress)
         nbytes = sum(blob.nbytes for blob in blobs.values())
 
     files = {path: os.path.getsize(path) for path in paths}
@@ -82,13 +89,16 @@ def _implied_format(output: str) -> str:
     return "safetensors"
 
 
-def _constants(ctx: arena.Context, path: str) -> dict[str, arena.Blob]:
-    from arena._host.safetensors import is_safetensors, load_safetensors
+def _read(ctx: arena.Context, path: str) -> tuple[dict[str, arena.Blob], Sequence[StrPath]]:
+    """The constants of a model, and all its files."""
+    from arena._host import safetensors
 
-    if is_safetensors(path):
-        return load_safetensors(ctx, path)
+    if safetensors.is_safetensors(path):
+        return safetensors.load_safetensors(ctx, path), safetensors.files_of(path)
 
     import_onnx()
     from arena.onnx import constants, load
+    from arena.onnx._model import files_of
 
-    return constants(load(ctx, path))
+    model = load(ctx, path)
+    return constants(model), files_of(model)

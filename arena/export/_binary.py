@@ -15,7 +15,7 @@ from arena._host.duplicates import originals
 from arena._host.files import Piece
 from arena.export._tensors import Tensor
 
-_MAGIC = b"ARENABIN"
+MAGIC = b"ARENABIN"
 _VERSION = 1
 _ALIGNMENT = 64
 # Magic, version, number of tensors, size of the file, size of the layout, digest of the layout.
@@ -60,6 +60,6 @@ def lay_out(tensors: Sequence[Tensor[DLDataType]]) -> Binary:
         size += padding + blob.nbytes
 
     offsets = [offset_of[blob] for blob in stored]
-    header = _HEADER.pack(_MAGIC, _VERSION, len(tensors), size, len(layout), digest)
+    header = _HEADER.pack(MAGIC, _VERSION, len(tensors), size, len(layout), digest)
     index = header + struct.pack(f"<{len(offsets)}Q", *offsets) + layout
     return Binary([index, *pieces], offsets, size, digest)

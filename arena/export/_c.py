@@ -11,8 +11,8 @@ from typing import Any
 
 from arena import Blob
 from arena._host.files import Progress, StrPath, replacing, write_pieces
-from arena.export._binary import Binary, DLDataType, lay_out
-from arena.export._tensors import Tensor, checked_tensors
+from arena.export._binary import MAGIC, Binary, DLDataType, lay_out
+from arena.export._tensors import Tensor, checked_tensors, protect_sources
 
 # Types under 8 bits are missing because DLPack packs them, and a blob gives each a byte.
 _DTYPES = {
@@ -71,6 +71,7 @@ def to_c(
                 f"the tensor name {name!r} has a NUL, which ends a C string: rename it"
             )
     paths = [Path(folder, prefix + suffix) for suffix in (".bin", ".S", ".h")]
+    protect_sources(blobs, paths, MAGIC)
     with _made(Path(folder)), replacing(*paths) as (data, assembly, header):
         binary = lay_out(tensors)
         write_pieces(data, binary.pieces, progress)

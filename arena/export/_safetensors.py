@@ -5,8 +5,8 @@ from collections.abc import Mapping
 
 from arena import Blob
 from arena._host.files import Progress, StrPath, replacing, write_pieces
-from arena._host.safetensors import CODES, MAX_HEADER, METADATA
-from arena.export._tensors import checked_tensors
+from arena._host.safetensors import CODES, MAX_HEADER, METADATA, START
+from arena.export._tensors import checked_tensors, protect_sources
 
 _DATA_ALIGNMENT = 64
 
@@ -36,5 +36,6 @@ def save_safetensors(
             f"{MAX_HEADER:,}: split the tensors over several files"
         )
     pieces = [len(header).to_bytes(8, "little") + header]
+    protect_sources(blobs, [path], START)
     with replacing(path) as (file,):
         write_pieces(file, [*pieces, *(tensor.blob for tensor in tensors)], progress)

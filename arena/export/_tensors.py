@@ -1,10 +1,14 @@
 """The checks that both formats make of `{name: Blob}` before anything is written."""
 
-from collections.abc import Mapping
+import os
+import re
+from collections.abc import Iterable, Mapping
 from typing import Generic, NamedTuple, TypeVar
 
 from arena import Blob
 from arena._host.arguments import require_named_blobs
+from arena._host.files import StrPath, protect_inputs
+from arena._host.mapping import files_under
 
 Code = TypeVar("Code")
 
@@ -36,3 +40,19 @@ def checked_tensors(
         tensors.append(Tensor(name, blob, code))
     # Code points sort as their UTF-8 bytes do, which the search in the C header relies on.
     return sorted(tensors, key=lambda tensor: tensor.name)
+
+
+def protect_sources(blobs: Mapping[str, Blob], targets: Iterable[StrPath], start: bytes) -> None:
+    """Refuse to replace a file that the blobs are mapped from, unless it is an earlier export.
+
+    That is one whose first bytes match the pattern `start`.
+    """
+
+    def is_another_file(path: StrPath) -> bool:
+        if not os.path.isfile(path) or not os.access(path, os.R_OK):
+            return False
+        with open(path, "rb") as file:
+            return not re.match(start, file.read(16), re.DOTALL)
+
+    if at_risk := list(filter(is_another_file, targets)):
+        protect_inputs(at_risk, files_under(blobs.values()))

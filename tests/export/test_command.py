@@ -11,8 +11,9 @@ import pytest
 import safetensors.numpy
 from onnx import helper, numpy_helper
 
+import arena
 from arena.cli import main
-from tests.export.support import DUMP, assert_holds, build, dumped, noise, run
+from tests.export.support import DUMP, assert_holds, build, contents, dumped, noise, run
 
 ARRAYS = {"fc/weight": noise("f4", (40, 30)), "steps": np.array([3, 4])}
 
@@ -52,6 +53,41 @@ def test_json_names_the_files_that_the_options_asked_for(capsys):
     summary = json.loads(capsys.readouterr().out)
     assert summary == {"format": "c", "tensors": 2, "bytes": 4816, "files": files}
     assert "net_load" in Path("out/net.h").read_text()
+
+
+@pytest.mark.parametrize(
+    ("data", "output"),
+    [
+        ("weights.bin", ". --format c"),
+        ("weights.h", "../{folder}/ --no-embed"),
+        ("data", "./data"),
+        ("data", "model.onnx --format safetensors"),
+    ],
+)
+def test_no_file_of_the_input_is_replaced(tmp_path, data, output, capsys):
+    onnx.save(onnx.load("in.onnx"), "model.onnx", save_as_external_data=True, location=data)
+    before = contents(tmp_path)
+    assert main(["export", "model.onnx", "-o", *output.format(folder=tmp_path.name).split()]) == 1
+    assert "would be lost" in capsys.readouterr().err
+    assert contents(tmp_path) == before
+
+
+def test_the_library_spares_the_files_of_a_model_too(ctx, tmp_path):
+    onnx.save(onnx.load("in.onnx"), "m.onnx", save_as_external_data=True, location="weights.bin")
+    before = contents(tmp_path)
+    blobs = {"lazy": arena.onnx.constants(arena.onnx.load(ctx, "m.onnx"))["fc/weight"].T * 2}
+    with pytest.raises(ValueError, match="would be lost"):
+        arena.export.to_c(blobs, tmp_path)
+    with pytest.raises(ValueError, match="would be lost"):
+        arena.export.save_safetensors(blobs, "weights.bin")
+    assert contents(tmp_path) == before
+
+
+def test_safetensors_may_replace_themselves_but_no_shard_of_theirs():
+    assert main(["export", "in.safetensors", "-o", "in.safetensors"]) == 0
+    Path("index.json").write_text(json.dumps({"weight_map": {"steps": "in.safetensors"}}))
+    for output in ("in.safetensors", "index.json"):
+        assert main(["export", "index.json", "-o", output]) == 1
 
 
 def test_safetensors_need_no_extra(monkeypatch):

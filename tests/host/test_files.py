@@ -1,4 +1,5 @@
 import errno
+import itertools
 import os
 import resource
 import signal
@@ -11,7 +12,7 @@ import numpy as np
 import pytest
 
 import arena
-from arena._host.files import replacing, write_pieces
+from arena._host.files import protect_inputs, replacing, write_pieces
 
 
 @pytest.fixture(params=["unnamed", "named"])
@@ -92,6 +93,73 @@ def test_a_killed_process_leaves_nothing_behind(tmp_path):
     result = subprocess.run([sys.executable, "-c", script, tmp_path / "a"])
     assert result.returncode == -signal.SIGKILL
     assert contents(tmp_path) == {}
+
+
+@pytest.mark.parametrize("call", ["fsync", "link", "replace", "unlink"])
+def test_the_next_writer_clears_what_a_kill_at_any_step_left(folder, call):
+    def dies_at(step):
+        if not (pid := os.fork()):
+            steps, real = itertools.count(), getattr(os, call)
+            setattr(os, call, lambda *a, **k: os._exit(9) if next(steps) == step else real(*a, **k))
+            try:
+                replace_with_new(folder / "a", folder / "b")
+            finally:
+                os._exit(0)
+        return os.waitpid(pid, 0)[1]
+
+    for step in itertools.takewhile(dies_at, itertools.count()):
+        assert all((folder / name).read_bytes() in (OLD[name], b"new") for name in OLD), step
+        replace_with_new(folder / "c")
+        assert sorted(os.listdir(folder)) == ["a", "b", "c"]
+    assert (folder / "b").read_bytes() == b"new"
+
+
+def test_a_live_writers_hidden_files_and_the_users_own_stay(folder, monkeypatch):
+    def replace(source, target):
+        if target != str(folder / "c"):
+            replace_with_new(folder / "c")
+        os.rename(source, target)
+
+    (folder / ".arena-notes.tmp").write_bytes(b"new")
+    monkeypatch.setattr(os, "replace", replace)
+    replace_with_new(folder / "a", folder / "b")
+    assert contents(folder) == dict.fromkeys(["a", "b", "c", ".arena-notes.tmp"], b"new")
+
+
+@pytest.mark.parametrize("names", ["a", "ab", "ca", "ac", "cd"])
+def test_new_files_are_synced_in_order_if_they_replace_any(folder, monkeypatch, names):
+    events = []
+    monkeypatch.setattr(os, "fsync", lambda file: events.append(os.fstat(file).st_ino))
+    monkeypatch.setattr(os, "replace", lambda *paths: (os.rename(*paths), events.append("rename")))
+    replace_with_new(*(folder / name for name in names))
+    syncs = [(folder / name).stat().st_ino for name in names]
+    durably = syncs + ["rename", folder.stat().st_ino] * len(names)
+    assert events == (["rename"] * 2 if names == "cd" else durably)
+
+
+def test_a_sync_that_fails_keeps_the_old_file(folder, monkeypatch):
+    def fail(file):
+        raise OSError(errno.EIO, "Input/output error")
+
+    monkeypatch.setattr(os, "fsync", fail)
+    with pytest.raises(OSError) as caught:
+        replace_with_new(folder / "a")
+    assert (caught.value.filename, contents(folder)) == (str(folder / "a"), OLD)
+
+
+def test_an_input_is_protected_under_any_spelling_and_along_its_links(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name in ("blobs", "snapshot"):
+        os.mkdir(name)
+    (tmp_path / "blobs/123").touch()
+    links = {"snapshot/data": "../middle", "middle": "blobs/123", "alias": "snapshot"}
+    for link, end in (links | {"bystander": "blobs/123", "loop": "loop"}).items():
+        os.symlink(end, link)
+    os.link("blobs/123", "backup")
+    for target in [tmp_path / "snapshot/data", "alias/data", "middle", "alias/../blobs/123"]:
+        with pytest.raises(ValueError, match="snapshot/data"):
+            protect_inputs(["new", target], ["loop", "snapshot/data"])
+    protect_inputs(["bystander", "backup", "new", "no/folder"], ["snapshot/data", "gone"])
 
 
 def test_old_permissions_carry_over_and_new_files_follow_the_umask(folder):

@@ -1,0 +1,61 @@
+"""Files that blobs are mapped from, and that keep no descriptor: there may be 100,000."""
+
+import os
+import weakref
+from collections.abc import Callable
+
+import numpy as np
+
+from arena._heap import native
+from arena._heap.mapped_file import MappedFile
+from arena._heap.native import Bytes, Heap, Lease, Selection
+
+_WORTH_A_MAPPING = 16 << 10  # A process may have only 65,530 of them.
+_ALIGNMENT = 64
+
+
+class ReopenedFile(MappedFile):
+    """Opens its path for each use. `vouch(status)` raises unless that file has the right bytes."""
+
+    def __init__(
+        self, heap: Heap, path: str, size: int, vouch: Callable[[os.stat_result | None], object]
+    ) -> None:
+        self.path, self.size, self.vouch = path, size, vouch
+        self._heap = heap
+        self._mapping: weakref.ref[Lease] | None = None
+        self._mapped_version: tuple[int, ...] = ()
+
+    def read(self, offset: int, to: int, selection: Selection) -> None:
+        self._open().read(offset, to, selection)
+
+    def view(self, offset: int, size: int) -> Bytes | None:
+        if self.size < _WORTH_A_MAPPING:
+            return self._copy(offset, size)
+        file = self._open()
+        if file.version == self._mapped_version:
+            file._mapping = self._mapping
+        view = file.view(offset, size)
+        self._mapping, self._mapped_version = file._mapping, file.version
+        return view
+
+    def map_alone(self, offset: int, size: int, private: bool = False) -> Lease | None:
+        return self._open().map_alone(offset, size, private)
+
+    def check(self) -> None:
+        self._open()
+
+    def _copy(self, offset: int, size: int) -> Bytes:
+        memory = np.empty(size + _ALIGNMENT, np.uint8)
+        address = native.address_of(memory) + -native.address_of(memory) % _ALIGNMENT
+        self.read(offset, address, native.select_run(size))
+        return native.expose(address, size, memory)
+
+    def _open(self) -> MappedFile:
+        """It closes with its last reference."""
+        try:
+            file = MappedFile(self._heap, self.path)
+        except FileNotFoundError:
+            self.vouch(None)
+            raise
+        self.vouch(os.fstat(file._descriptor))
+        return file
