@@ -1,0 +1,164 @@
+"""What keeps each file of a store, and removing the rest: gc, the limit, and verification."""
+
+import os
+from collections.abc import Iterable, Set
+from contextlib import suppress
+from typing import Any
+
+from arena import BudgetExceededError, Collection, FormatError
+from arena._host.syncing import sync
+from arena.store import _locks
+from arena.store._digests import digest_in, identity
+from arena.store._folder import Folder, sizes_in
+from arena.store._sources import forget_changed_sources
+
+_SHOWN = 5
+
+
+class _Keepers:
+    """The names and the live processes of one moment. Needs the store's lock."""
+
+    def __init__(self, folder: Folder) -> None:
+        self.roots, self.damaged_roots = folder.names.scan()
+        self.holders = folder.holds.holders()
+        self.named = {file for root in self.roots for file in root.files}
+        self._held = set[bytes]().union(*(digests or () for _, digests in self.holders))
+        self._all_are_held = any(digests is None for _, digests in self.holders)
+
+    def keep(self, file: str) -> bool:
+        return file in self.named or self._all_are_held or digest_in(file) in self._held
+
+
+def _remove(folder: Folder, files: Iterable[str]) -> None:
+    # The removal of a name must be durable first, or a power cut could bring it back empty.
+    sync(folder.names.folder)
+    for file in files:
+        _locks.remove(folder.path_of(file))
+
+
+def collect(folder: Folder) -> Collection:
+    _locks.clear_ownerless(folder.work)
+    with folder.locked():
+        keepers, sizes = _Keepers(folder), sizes_in(folder.files)
+        garbage = {file: sizes.pop(file) for file in list(sizes) if not keepers.keep(file)}
+        # The files go before the index is written, which may need the space.
+        _remove(folder, garbage)
+        for path in keepers.damaged_roots:
+            if folder.names.name_in(path) is None:  # No call could remove it.
+                _locks.remove(path)
+        folder.index.reconcile(sizes)
+        forget_changed_sources(folder.index)
+    return Collection(len(garbage), sum(garbage.values()), 0)
+
+
+def make_room(folder: Folder, limit: int, size: int, spared: Set[str] = frozenset()) -> None:
+    """Evict until `size` more bytes fit, or raise and evict nothing. Needs the store's lock."""
+    excess = folder.index.stored_bytes() + size - limit
+    if excess <= 0:
+        return
+    keepers, files, victims = _Keepers(folder), folder.index.by_use(), []
+    for file, file_size, _ in files:
+        if file not in spared and not keepers.keep(file):
+            victims.append(file)
+            if (excess := excess - file_size) <= 0:
+                _remove(folder, victims)
+                folder.index.forget(victims)
+                return
+    sizes = {file: file_size for file, file_size, _ in files}
+    raise BudgetExceededError(
+        f"the store {folder.path} has a limit of {limit:,} bytes, and no room for {size:,} more: "
+        f"{_what_holds(keepers, sizes)}. Remove a name, free blobs, or raise the limit."
+    )
+
+
+def _what_holds(keepers: _Keepers, sizes: dict[str, int]) -> str:
+    shares = [
+        (sum(sizes.get(file, 0) for file in root.files), f"the name {root.name!r} keeps")
+        for root in keepers.roots
+    ]
+    for process, digests in keepers.holders:
+        held = (file for file in sizes if digests is None or digest_in(file) in digests)
+        who = f"process {process}" if process else "a process that cannot write to the store"
+        shares.append((sum(map(sizes.__getitem__, held)), f"{who} holds"))
+    parts = [f"{who} {size:,}" for size, who in sorted(shares, reverse=True) if size]
+    if len(parts) > _SHOWN:
+        parts[_SHOWN:] = [f"and `arena store list` shows {len(parts) - _SHOWN:,} more"]
+    return ", ".join(parts) or "that is more than all of it"
+
+
+def verify(folder: Folder) -> dict[str, Any]:
+    """Raises if a name is damaged. Otherwise gives what is left, and how much was dropped."""
+    # The reading takes long, so others go on meanwhile, and may remove or mend a file.
+    before = {file: folder.status(file) for file in sizes_in(folder.files)}
+    suspects = {file: status for file, status in before.items() if not folder.examine(file)}
+    with folder.locked():
+        keepers = _Keepers(folder)
+        damaged = {
+            file
+            for file, status in suspects.items()
+            if _identity(folder.status(file)) == _identity(status)
+        }
+        if unnamed := damaged - keepers.named:
+            _remove(folder, unnamed)
+        sizes = sizes_in(folder.files)
+        with suppress(OSError):  # A read-only store can be verified too.
+            folder.index.check()
+            folder.index.reconcile(sizes)
+            folder.index.use(identities=dict.fromkeys(damaged))
+        for file in damaged:
+            folder.unrecorded.pop(file, None)
+        problems = [
+            f"{folder.names.name_in(path) or path!r} (its record)" for path in keepers.damaged_roots
+        ]
+    for name, files, _ in keepers.roots:
+        if bad := [file for file in files if file in damaged or file not in sizes]:
+            more = f" and {len(bad) - 1:,} more" if len(bad) > 1 else ""
+            problems.append(f"{name!r} (files/{bad[0]}{more})")
+    if problems:
+        raise FormatError(
+            f"the store {folder.path} has damaged names: {', '.join(sorted(problems))}. "
+            "Save them again, or remove them."
+        )
+    return {"entries": len(sizes), "stored_bytes": sum(sizes.values()), "dropped": len(unnamed)}
+
+
+def _identity(status: os.stat_result | None) -> str | None:
+    return identity(status) if status else None
+
+
+def listing(folder: Folder) -> dict[str, Any]:
+    """Every name, and every file with what keeps it, largest first."""
+    with folder.locked():
+        keepers, sizes = _Keepers(folder), sizes_in(folder.files)
+    names_of: dict[str, list[str]] = {}
+    for root in sorted(keepers.roots):
+        for file in root.files:
+            names_of.setdefault(file, []).append(root.name)
+    names = [
+        {
+            "name": name,
+            "entries": len(files),
+            "bytes": sum(sizes.get(file, 0) for file in files),
+            "own_bytes": sum(sizes.get(file, 0) for file in files if len(names_of[file]) == 1),
+        }
+        for name, files, _ in sorted(keepers.roots)
+    ]
+    entries = [
+        {
+            "file": file,
+            "bytes": size,
+            "names": names_of.get(file, []),
+            "processes": [
+                process
+                for process, digests in keepers.holders
+                if digests is None or digest_in(file) in digests
+            ],
+        }
+        for file, size in sorted(sizes.items())
+    ]
+    return {
+        "stored_bytes": sum(sizes.values()),
+        "collectable_bytes": sum(size for file, size in sizes.items() if not keepers.keep(file)),
+        "names": sorted(names, key=lambda name: name["bytes"], reverse=True),
+        "entries": sorted(entries, key=lambda entry: entry["bytes"], reverse=True),
+    }

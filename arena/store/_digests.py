@@ -1,0 +1,66 @@
+"""BLAKE3 digests, and how to tell that a file has not changed since it was hashed."""
+
+import os
+import re
+import time
+from collections.abc import Iterable, Iterator
+
+from blake3 import blake3
+
+DIGEST_SIZE = 32
+FILE_NAME = re.compile(r"[0-9a-f]{64}(\.[a-z0-9]{1,15})?")
+"""A file of the store is named by the digest of its bytes, and may have a suffix."""
+
+_READ_SIZE = 256 << 10
+_CLOCK_TICK_NS = 20_000_000  # File times follow a clock that moves at least every 10 ms.
+_COARSE_TICK_NS = 2_000_000_000  # FAT's
+
+
+def digest_in(file: str) -> bytes:
+    return bytes.fromhex(file[: 2 * DIGEST_SIZE])
+
+
+def digest_of_parts(*parts: bytes | str) -> bytes:
+    """A digest in which the ends of the parts count too."""
+    hasher = blake3()
+    for part in parts:
+        data = part.encode(errors="surrogatepass") if isinstance(part, str) else part
+        hasher.update(len(data).to_bytes(8, "little"))
+        hasher.update(data)
+    return hasher.digest()
+
+
+def digest_of_chunks(chunks: Iterable[bytes | memoryview]) -> bytes:
+    hasher = blake3()
+    for chunk in chunks:
+        hasher.update(chunk)
+    return hasher.digest()
+
+
+def digest_of_file(descriptor: int) -> bytes:
+    def chunks() -> Iterator[bytes]:
+        offset = 0
+        while chunk := os.pread(descriptor, _READ_SIZE, offset):
+            offset += len(chunk)
+            yield chunk
+
+    return digest_of_chunks(chunks())
+
+
+def identity(status: os.stat_result) -> str:
+    """What any write to a file changes. The change time is one that no program can set back."""
+    return f"{status.st_ino} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
+
+
+def settle(status: os.stat_result) -> bool:
+    """Wait until a further write must change the file's identity. False if that takes too long.
+
+    Two writes within one tick of the clock leave the same times. A digest that is taken between
+    them must not be remembered.
+    """
+    tick = _CLOCK_TICK_NS if status.st_ctime_ns % 10_000_000 else _COARSE_TICK_NS
+    wait = status.st_ctime_ns + tick - time.time_ns()
+    if 0 < wait <= _CLOCK_TICK_NS:
+        time.sleep(wait / 1e9)
+    # A time far ahead is from a clock that was wrong, and the next write will not repeat it.
+    return not _CLOCK_TICK_NS < wait < 2 * _COARSE_TICK_NS

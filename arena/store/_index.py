@@ -1,0 +1,269 @@
+"""The SQLite index: which key gave which file, the order of use, and remembered digests.
+
+It is only a cache. Names and holds lie outside it, and files carry their digests in their names.
+So it is never synced, and is made anew from the folder when it is lost or damaged. A row that
+could lead to wrong bytes carries a checksum. Every call needs the store's lock.
+"""
+
+import errno
+import os
+import sqlite3
+import stat
+import time
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import closing, suppress
+from typing import Any, TypeVar
+
+from arena import FormatError
+from arena.store import _locks
+from arena.store._digests import FILE_NAME, digest_of_parts
+
+T = TypeVar("T")
+
+_VERSION = 1
+_SCHEMA = (
+    "CREATE TABLE files (name TEXT PRIMARY KEY, size INTEGER, identity TEXT, used INTEGER)"
+    " WITHOUT ROWID",
+    "CREATE INDEX files_by_use ON files (used)",
+    "CREATE TABLE keys (key BLOB PRIMARY KEY, file TEXT, record TEXT, checksum BLOB)",
+    "CREATE INDEX keys_by_file ON keys (file)",
+    "CREATE TABLE sources (path BLOB PRIMARY KEY, identity TEXT)",
+    "CREATE INDEX sources_by_identity ON sources (identity)",
+    "CREATE TABLE digests (identity TEXT, part TEXT, digest BLOB, checksum BLOB,"
+    " PRIMARY KEY (identity, part)) WITHOUT ROWID",
+    "CREATE TABLE total AS SELECT 0 AS bytes",
+    "CREATE TRIGGER file_added AFTER INSERT ON files"
+    " BEGIN UPDATE total SET bytes = bytes + new.size; END",
+    "CREATE TRIGGER file_resized AFTER UPDATE OF size ON files"
+    " BEGIN UPDATE total SET bytes = bytes + new.size - old.size; END",
+    "CREATE TRIGGER file_removed AFTER DELETE ON files"
+    " BEGIN UPDATE total SET bytes = bytes - old.size; DELETE FROM keys WHERE file = old.name; END",
+    "CREATE TRIGGER source_removed AFTER DELETE ON sources"
+    " WHEN NOT EXISTS (SELECT 1 FROM sources WHERE identity = old.identity)"
+    " BEGIN DELETE FROM digests WHERE identity = old.identity; END",
+    f"PRAGMA user_version = {_VERSION}",
+)
+_UPSERT_FILE = (
+    "INSERT INTO files VALUES (?, ?, NULL, ?) ON CONFLICT (name) DO UPDATE SET size = excluded.size"
+)
+_MOST_SOURCES = 10_000
+_MOST_PARAMETERS = 900
+# SQLite's errors that are the system's. Any other says that the index is damaged.
+_ERRNO = {
+    sqlite3.SQLITE_FULL: errno.ENOSPC,
+    sqlite3.SQLITE_IOERR: errno.EIO,
+    sqlite3.SQLITE_READONLY: errno.EACCES,
+    sqlite3.SQLITE_CANTOPEN: errno.EACCES,
+    sqlite3.SQLITE_PERM: errno.EACCES,
+    sqlite3.SQLITE_BUSY: errno.EBUSY,
+}
+
+
+class Index:
+    def __init__(self, path: str, sizes_on_disk: Callable[[], Mapping[str, int]]) -> None:
+        self._path = path
+        self._sizes_on_disk = sizes_on_disk
+        self._connection: sqlite3.Connection | None = None
+        self._opened_as: tuple[int, ...] = ()
+
+    def __del__(self) -> None:
+        self._disconnect()
+
+    def stored_bytes(self) -> int:
+        def read(db: sqlite3.Connection) -> int:
+            total = (db.execute("SELECT bytes FROM total").fetchone() or [None])[0]
+            _expect(isinstance(total, int) and total >= 0)
+            return int(total)
+
+        try:
+            return self._run(read)
+        except OSError:
+            return sum(self._sizes_on_disk().values())
+
+    def records(self, keys: Iterable[bytes]) -> dict[bytes, tuple[str, str]]:
+        """The file and the record of each key that is known."""
+        return {
+            key: (file, record)
+            for key, file, record, checksum in self._select("* FROM keys WHERE key", keys)
+            if _is_intact(checksum, key, file, record)
+        }
+
+    def identities(self, files: Iterable[str]) -> dict[str, str | None]:
+        """For each file that is counted, its identity when its bytes were last known right."""
+        return dict(self._select("name, identity FROM files WHERE name", files))
+
+    def by_use(self) -> list[tuple[str, int, int]]:
+        """Every file with its size and its time of use, least recently used first."""
+
+        def read(db: sqlite3.Connection) -> list[tuple[str, int, int]]:
+            rows = db.execute("SELECT name, size, used FROM files ORDER BY used").fetchall()
+            for name, size, used in rows:
+                _expect(isinstance(name, str) and FILE_NAME.fullmatch(name))
+                _expect(isinstance(size, int) and isinstance(used, int))
+            return rows
+
+        return self._run(read)
+
+    def count(self, sizes: Mapping[str, int]) -> None:
+        """Count files against the limit, before they get their names."""
+        now = time.time_ns()
+        self._write((_UPSERT_FILE, [(name, size, now) for name, size in sizes.items()]))
+
+    def use(
+        self,
+        files: Iterable[str] = (),
+        identities: Mapping[str, str | None] = {},
+        records: Mapping[bytes, tuple[str, str]] = {},
+    ) -> None:
+        """Note that `files` were used, in this order, and what is now known of files and keys."""
+        keys = [(key, *row, digest_of_parts(key, *row)) for key, row in records.items()]
+        self._write(
+            ("UPDATE files SET used = ? WHERE name = ?", list(enumerate(files, time.time_ns()))),
+            ("UPDATE files SET identity = ?2 WHERE name = ?1", list(identities.items())),
+            ("INSERT OR REPLACE INTO keys VALUES (?, ?, ?, ?)", keys),
+        )
+
+    def forget(self, files: Iterable[str]) -> None:
+        self._write(("DELETE FROM files WHERE name = ?", [(file,) for file in files]))
+
+    def reconcile(self, sizes: Mapping[str, int]) -> None:
+        """Count just these files."""
+        counted = {name: size for name, size, _ in self.by_use()}
+        self.forget(sorted(counted.keys() - sizes.keys()))
+        self.count({name: size for name, size in sizes.items() if counted.get(name) != size})
+        self._write(("UPDATE total SET bytes = ?", [(sum(sizes.values()),)]))
+
+    def digest(self, identity: str, part: str) -> bytes | None:
+        """The remembered digest of a part of the source with this identity."""
+        query = "SELECT digest, checksum FROM digests WHERE identity = ? AND part = ?"
+        with suppress(OSError):
+            row = self._run(lambda db: db.execute(query, (identity, part)).fetchone())
+            if row and _is_intact(row[1], identity, part, row[0]):
+                return bytes(row[0])
+        return None
+
+    def remember(self, path: bytes, identity: str, part: str, digest: bytes) -> None:
+        row = (identity, part, digest, digest_of_parts(identity, part, digest))
+        oldest = f"rowid <= (SELECT max(rowid) FROM sources) - {_MOST_SOURCES}"
+        self._write(
+            ("DELETE FROM sources WHERE path = ? AND identity != ?", [(path, identity)]),
+            ("INSERT OR IGNORE INTO sources VALUES (?, ?)", [(path, identity)]),
+            (f"DELETE FROM sources WHERE {oldest}", [()]),
+            ("INSERT OR REPLACE INTO digests VALUES (?, ?, ?, ?)", [row]),
+        )
+
+    def sources(self) -> list[tuple[bytes, str]]:
+        query = "SELECT * FROM sources WHERE typeof(path) = 'blob'"
+        return self._run(lambda db: db.execute(query).fetchall())
+
+    def forget_sources(self, paths: Iterable[bytes]) -> None:
+        self._write(("DELETE FROM sources WHERE path = ?", [(path,) for path in paths]))
+
+    def check(self) -> None:
+        """Read all of the index, and make it anew if it is damaged."""
+        self._disconnect()
+        self._run(lambda db: _expect(db.execute("PRAGMA integrity_check").fetchall() == [("ok",)]))
+
+    def _select(self, query: str, values: Iterable[object]) -> list[Any]:
+        """The rows whose column is among `values`. An index that cannot be read knows none."""
+        wanted = list(values)
+
+        def read(db: sqlite3.Connection) -> list[Any]:
+            rows: list[Any] = []
+            for start in range(0, len(wanted), _MOST_PARAMETERS):
+                some = wanted[start : start + _MOST_PARAMETERS]
+                rows += db.execute(f"SELECT {query} IN ({','.join('?' * len(some))})", some)
+            return rows
+
+        try:
+            return self._run(read) if wanted else []
+        except OSError:
+            return []
+
+    def _write(self, *statements: tuple[str, list[Any]]) -> None:
+        def write(db: sqlite3.Connection) -> None:
+            db.execute("BEGIN")
+            with db:
+                for statement, rows in statements:
+                    db.executemany(statement, rows)
+
+        if any(rows for _, rows in statements):
+            self._run(write)
+
+    def _run(self, work: Callable[[sqlite3.Connection], T], *, may_repair: bool = True) -> T:
+        try:
+            return work(self._connect())
+        except (sqlite3.Error, UnicodeDecodeError) as error:
+            self._disconnect()
+            code = getattr(error, "sqlite_errorcode", 0) & 0xFF
+            # A damaged header can also make SQLite take the file for read-only.
+            is_damage = code == sqlite3.SQLITE_READONLY and self._is_writable()
+            if not may_repair or (code in _ERRNO and not is_damage):
+                raise OSError(_ERRNO.get(code, errno.EIO), str(error), self._path) from None
+        except FormatError:
+            self._disconnect()
+            raise
+        for path in (self._path + "-journal", self._path):
+            _locks.remove(path)
+        return self._run(work, may_repair=False)
+
+    def _is_writable(self) -> bool:
+        return all(os.access(path, os.W_OK) for path in (self._path, os.path.dirname(self._path)))
+
+    def _connect(self) -> sqlite3.Connection:
+        # Another process may have made the index anew, and a connection must not cross a fork.
+        if self._connection is not None and self._opened_as == self._state():
+            return self._connection
+        self._disconnect()
+        with suppress(FileExistsError):
+            os.close(os.open(self._path, os.O_CREAT | os.O_EXCL | os.O_RDONLY, 0o600))
+        for path in (self._path, self._path + "-journal"):
+            _expect(not os.path.lexists(path) or stat.S_ISREG(os.lstat(path).st_mode))
+        db = sqlite3.connect(self._path, isolation_level=None, check_same_thread=False)
+        self._connection, self._opened_as = db, ()
+        db.execute("PRAGMA trusted_schema = OFF")
+        db.execute("PRAGMA synchronous = OFF")
+        db.execute("PRAGMA temp_store = MEMORY")
+        # A journal that stays needs no new space, so that a full disk can still be collected.
+        db.execute("PRAGMA journal_mode = PERSIST")
+        db.execute("PRAGMA journal_size_limit = 262144")
+        (version,) = db.execute("PRAGMA user_version").fetchone()
+        if version == 0:
+            self._create(db)
+        elif version != _VERSION:
+            raise FormatError(
+                f"{self._path} has format {version}, and this release of arena reads only "
+                f"{_VERSION}: upgrade arena, or delete that file, which is only a cache"
+            )
+        self._opened_as = self._state()
+        return db
+
+    def _create(self, db: sqlite3.Connection) -> None:
+        db.execute("PRAGMA auto_vacuum = FULL")
+        db.execute("BEGIN")
+        with db:
+            for statement in _SCHEMA:
+                db.execute(statement)
+            db.executemany(_UPSERT_FILE, [(*file, 0) for file in self._sizes_on_disk().items()])
+
+    def _state(self) -> tuple[int, ...]:
+        try:
+            status = os.lstat(self._path)
+        except FileNotFoundError:
+            return (os.getpid(),)
+        return os.getpid(), status.st_ino, status.st_mode, bool(status.st_size)
+
+    def _disconnect(self) -> None:
+        if self._connection is not None:
+            with closing(self._connection):
+                self._connection = None
+
+
+def _expect(condition: object) -> None:
+    if not condition:
+        raise sqlite3.DatabaseError("the index is damaged")
+
+
+def _is_intact(checksum: object, *fields: Any) -> bool:
+    are_text = all(isinstance(field, bytes | str) for field in fields)
+    return are_text and checksum == digest_of_parts(*fields)
