@@ -101,7 +101,7 @@ def test_the_scanner_agrees_with_protobuf():
             return [head, body], len(head) + len(body)
 
         try:
-            payloads = wire.find_payloads(read, len(data), lambda kind, field: True)
+            payloads = wire.find_payloads(read, len(data), lambda kind, field: True, least=0)
             found = parsed(b"".join(wire.splice(read, len(data), payloads, rewritten)))
         except arena.FormatError:
             payloads, found = [], None

@@ -160,7 +160,7 @@ class _Reader:
         if (facts := self._types.get(key)) is None:
             facts = self._types[key] = _tensor_type(kind)
         value.dtype = facts[0]
-        value.declared = Declaration(facts[0], facts[1], info)
+        value.declared = Declaration(facts[0], facts[1], info, False)
 
     def _read_nodes(
         self, body: Body, scope: _Scope, infos: dict[str, Any], opsets: dict[str, int], depth: int
@@ -168,14 +168,26 @@ class _Reader:
         program, known, find = self._program, self._attributes, scope.__getitem__
         keep_constant, standard = self._keep_constant_nodes, body.opset
         has_devices = bool(getattr(self._source.proto, "configuration", None))
-        for node in body.graph.node:
+        constants: dict[Any, Value] = {}
+        for node in body.graph.node[:]:
             kind, domain = node.op_type, node.domain
             self._kinds.append(kind)
+            attributes, names = node.attribute[:], node.output[:]
+            key = None
+            if kind == "Constant" and len(attributes) == len(names) == 1 and not domain:
+                # Half of an export's nodes may be these, and most repeat an earlier one.
+                key = attributes[0].SerializeToString()
+                if (first := constants.get(key)) and names[0] not in scope and not node.input:
+                    value = self._define(body, scope, names[0], infos.get(names[0]))
+                    value.data, value.dtype, value.shape = first.data, first.dtype, first.shape
+                    value.source, value.tensor = node, first.tensor
+                    body.constants.append(value)
+                    continue
             inputs = [*map(find, node.input[:])]
             attrs: dict[str, Any] = {}
             kinds: list[tuple[str, int]] = []
             bodies: list[Body] = []
-            for attribute in node.attribute[:]:
+            for attribute in attributes:
                 if attribute.type in _GRAPHS and not attribute.ref_attr_name:
                     form = attribute.name, attribute.type
                     for graph in held(attribute):
@@ -190,7 +202,7 @@ class _Reader:
                 kinds.append(form)
 
             outputs: list[Value | None] = []
-            for name in node.output[:]:
+            for name in names:
                 if name in scope:
                     _refuse_redefinition(scope[name], body, node)
                     outputs.append(None)
@@ -211,7 +223,9 @@ class _Reader:
             if add_op(program, body, op, (*kinds,), keep_constant=keep_constant):
                 value.source = node
                 if "value" in attrs:
-                    value.tensor = node.attribute[-1].t
+                    value.tensor = attributes[-1].t
+                if key in known:
+                    constants[key] = value
 
     def _attribute(self, attribute: onnx.AttributeProto) -> tuple[tuple[str, int], Any]:
         """Its name and type, and its value."""

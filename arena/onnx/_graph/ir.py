@@ -9,8 +9,6 @@ from __future__ import annotations
 
 import functools
 import itertools
-import math
-from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
@@ -38,6 +36,7 @@ _RANDOM = frozenset(
     {"Bernoulli", "Multinomial"}
     | {f"Random{kind}{like}" for kind in ("Normal", "Uniform") for like in ("", "Like")}
 )
+_MAY_BE_RANDOM = _RANDOM | {"Dropout"}
 
 
 class Reference(NamedTuple):
@@ -135,11 +134,11 @@ class Value:
     @property
     def is_small(self) -> bool:
         """Whether it is a constant that is cheap to read."""
-        return self.data is not None and math.prod(self.static_shape or ()) <= SMALL
+        return self.data is not None and self.data.size <= SMALL
 
     def operand(self) -> Data:
         """The constant, as an array if it is small."""
-        if self.is_small:
+        if type(self.data) is not np.ndarray and self.is_small:
             self.data = read(self.data)
         return self.data
 
@@ -249,7 +248,8 @@ class Op:
 
     @property
     def reads(self) -> list[Value]:
-        return [*filter(None, self.inputs), *self.captures]
+        inputs: Any = self.inputs
+        return [*(filter(None, inputs) if None in inputs else inputs), *self.captures]
 
     @property
     def results(self) -> list[Value]:
@@ -257,13 +257,16 @@ class Op:
 
     @property
     def result(self) -> Value:
-        return self.results[0]
+        return self.outputs[0] or self.results[0]
 
     def input(self, index: int) -> Value | None:
         return self.inputs[index] if index < len(self.inputs) else None
 
     def update_inputs(self) -> None:
-        self.inputs = [v.current() if v and v.successor else v for v in self.inputs]
+        for value in self.inputs:
+            if value is not None and value.successor is not None:
+                self.inputs = [each and each.current() for each in self.inputs]
+                return
 
     def rewrite(self, kind: str, inputs: Sequence[Value | None], **attrs: Any) -> None:
         """Compute the same results in another way."""
@@ -347,32 +350,38 @@ class Body:
             value.readers = 0
         self.outputs = [value.current() for value in self.outputs]
         self.pinned = [value.current() for value in self.pinned]
-        uses = Counter(self.outputs + self.pinned)  # Of values whose definition is still to come.
+        uses: dict[Value, int] = {}  # Of the values whose definition is still to come.
         for value in self.outputs + self.pinned:
             value.readers += 1
+            uses[value] = uses.get(value, 0) + 1
 
         live = []
         self.has_random = self.has_foreign = False
-        for op in reversed(self.ops):
-            is_foreign = is_live = op.is_foreign
+        for op in reversed(self.ops):  # This runs several times for each node, so it calls little.
+            has_inner = op.bodies or op.callee
+            is_foreign = is_live = op.is_foreign if has_inner else op.is_unknown
             for result in op.outputs:
-                if result and result.producer is op:
+                if result is not None and result.producer is op:
                     result.uses = uses.pop(result, 0)
-                    is_live = is_live or result.uses > 0
+                    if result.uses:
+                        is_live = True
             if not is_live:
                 continue
             live.append(op)
             op.update_inputs()
-            for value in filter(None, op.inputs):
-                value.readers += 1
-                uses[value] = uses.get(value, 0) + 1
+            for operand in op.inputs:
+                if operand is not None:
+                    operand.readers += 1
+                    uses[operand] = uses[operand] + 1 if operand in uses else 1
             if op.bodies:
                 op.captures = [*{value: None for body in op.bodies for value in body.prune()}]
-                uses.update(op.captures)
                 for value in op.captures:
                     value.is_captured = True
-            self.has_foreign |= is_foreign
-            self.has_random |= op.is_random
+                    uses[value] = uses.get(value, 0) + 1
+            if is_foreign:
+                self.has_foreign = True
+            if (has_inner or op.type in _MAY_BE_RANDOM) and op.is_random:
+                self.has_random = True
         self.ops = live[::-1]
         for value in self.constants:
             value.uses = uses.get(value, 0)
@@ -406,12 +415,16 @@ def _meaning(kind: str, domain: str, opset: int) -> tuple[onnx.defs.OpSchema | N
 
 def attribute_key(op: Op) -> tuple[Any, ...]:
     """Equal for equal attributes. It tells 0.0 from -0.0, which `==` does not."""
-    return tuple(sorted((name, _exact(value)) for name, value in op.attrs.items()))
+    attrs = op.attrs
+    if not attrs:
+        return ()
+    pairs = [(name, x if type(x) is int else _exact(x)) for name, x in attrs.items()]
+    return tuple(sorted(pairs) if len(pairs) > 1 else pairs)
 
 
 def _exact(value: Any) -> Any:
     if type(value) is tuple:
-        return tuple(map(_exact, value))
+        return value if value and type(value[0]) is int else tuple(map(_exact, value))
     if isinstance(value, np.ndarray):
         return (
             value.dtype,

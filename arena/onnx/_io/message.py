@@ -57,25 +57,27 @@ class Serialized(NamedTuple):
 
 def serialized(proto: onnx.ModelProto, weights: list[Weight]) -> Serialized:
     """Embed the tensors that have to stay inside the model."""
-    operands = _inference_operands(proto) if not all(w.small for w in weights) else set()
-    inside = [weight.small or id(weight.message) in operands for weight in weights]
+    operands = _inference_operands(proto, [w.message for w in weights if w.nbytes >= SMALL])
+    inside = [weight.nbytes < SMALL or id(weight.message) in operands for weight in weights]
     embed(weight for weight, stays in zip(weights, inside, strict=True) if stays)
     return Serialized(proto, [w for w, stays in zip(weights, inside, strict=True) if not stays])
 
 
-def _inference_operands(proto: onnx.ModelProto) -> set[int]:
-    """The ids of the tensors that shape inference reads, also through calls."""
+def _inference_operands(proto: onnx.ModelProto, tensors: list[onnx.TensorProto]) -> set[int]:
+    """The ids of those of `tensors` that shape inference reads, also through calls."""
     reads = {("", kind): [index] for kind, index in _READ_BY_INFERENCE.items()}
     standard = (entry.version for entry in proto.opset_import if entry.domain in ("", "ai.onnx"))
     if max(standard, default=0) >= _ONE_HOT_READS_INDICES_BEFORE:
         del reads["", "OneHot"]
-    functions = {(function.domain, function.name): function for function in proto.functions}
-    found: set[int] = set()
-    nodes_of = {key: _nodes(function) for key, function in functions.items()}
-    calls = {key: {(n.domain, n.op_type) for n in nodes} for key, nodes in nodes_of.items()}
+        tensors = [t for t in tensors if t.data_type in (_Tensor.INT32, _Tensor.INT64)]
+    if not tensors:
+        return set()
 
-    def search(root: Any, nodes: list[onnx.NodeProto]) -> set[str]:
-        kinds = {kind for _, kind in reads}
+    found: set[int] = set()
+    operands: set[str] = set()
+    kinds = {*_READ_BY_INFERENCE, *(function.name for function in proto.functions)}
+
+    def search(nodes: list[onnx.NodeProto]) -> set[str]:
         names = {
             node.input[index]
             for node in nodes
@@ -83,19 +85,21 @@ def _inference_operands(proto: onnx.ModelProto) -> set[int]:
             for index in reads.get((node.domain.removesuffix("ai.onnx"), node.op_type), ())
             if index < len(node.input)
         }
-        for message in walk(root) if names else ():
-            if type(message) is _Tensor and message.name in names:
-                found.add(id(message))
-            elif type(message) is onnx.NodeProto and names.intersection(message.output):
-                found.update(id(attribute.t) for attribute in message.attribute)
+        operands.update(names)
+        for node in nodes if names else ():
+            if node.op_type == "Constant" and names.intersection(node.output):
+                found.update(id(attribute.t) for attribute in node.attribute)
         return names
 
+    functions = {(function.domain, function.name): function for function in proto.functions}
+    nodes_of = {key: _nodes(function) for key, function in functions.items()}
+    calls = {key: {(n.domain, n.op_type) for n in nodes} for key, nodes in nodes_of.items()}
     for key in _callees_first(calls):
-        names = search(functions[key], nodes_of[key])
+        names = search(nodes_of[key])
         if indices := [index for index, name in enumerate(functions[key].input) if name in names]:
             reads[key] = indices
-    search(proto.graph, _nodes(proto.graph))
-    return found
+    search(_nodes(proto.graph))
+    return found | {id(tensor) for tensor in tensors if tensor.name in operands}
 
 
 def _callees_first(calls: dict[Any, set[Any]]) -> list[Any]:

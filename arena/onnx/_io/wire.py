@@ -15,6 +15,8 @@ from arena import FormatError
 MAX_DEPTH = 100  # Of messages, as in protobuf. A subgraph takes three.
 MAX_SIZE = 2**31 - 1  # Of a file that protobuf can parse.
 
+LEAST_PAYLOAD = 256
+
 FLOAT_DATA, RAW_DATA, DOUBLE_DATA = 4, 9, 10
 _DATA_FIELDS = frozenset({FLOAT_DATA, 5, 6, 7, RAW_DATA, DOUBLE_DATA, 11})
 _STRING_DATA = 6
@@ -81,19 +83,23 @@ def header(number: int, length: int) -> bytes:
 
 def is_large(kind: str, field: Field) -> bool:
     """Exporters write kilobytes of names and stack traces into nodes that hold no weight."""
-    return field.end - field.body >= (8192 if kind == "node" else 256)
+    return kind != "node" or field.end - field.body >= 8192
 
 
-def find_payloads(read: Read, size: int, wanted: Wanted = is_large) -> list[Payload]:
+def find_payloads(
+    read: Read, size: int, wanted: Wanted = is_large, least: int = LEAST_PAYLOAD
+) -> list[Payload]:
     """The tensor payloads of a model, in order. Reads little besides the headers of fields.
 
     `wanted(kind, field)` says which messages to open, and with the kind "data", which to give.
+    It is not asked about those of fewer than `least` bytes.
     """
-    return list(_Scanner(read, wanted).payloads("model", 0, size, ()))
+    return list(_Scanner(read, wanted, least).payloads("model", 0, size, ()))
 
 
 class _Scanner:
-    def __init__(self, read: Read, wanted: Wanted) -> None:
+    def __init__(self, read: Read, wanted: Wanted, least: int) -> None:
+        self._least = least
         self._read = read
         self._wanted = wanted
         self._window = b""
@@ -109,25 +115,31 @@ class _Scanner:
                 yield Payload(field, enclosing)
             return
         routes = _ROUTES[message]
-        for field in self._fields(start, end):
+        # A list in an attribute has a field for each element, and no tensor among them.
+        always = _ATTRIBUTE_LISTS if message == "attribute" else frozenset()
+        for field in self._fields(start, end, always):
+            if field.number in always:
+                return
             if (kind := routes.get(field.number)) and field.delimited and self._wanted(kind, field):
                 yield from self.payloads(kind, field.body, field.end, (*enclosing, field))
-            elif message == "attribute" and field.number in _ATTRIBUTE_LISTS:
-                return  # One field for each element, and no tensor among them.
 
     def _only_data_field(self, start: int, end: int) -> Field | None:
         """Data that is not in one piece is rare, and left to protobuf."""
         found = None
-        for field in self._fields(start, end):
+        for field in self._fields(start, end, _DATA_FIELDS):
             if field.number in _DATA_FIELDS:
                 if found or field.number == _STRING_DATA or not field.delimited:
                     return None
                 found = field
-        return found if found and self._wanted("data", found) else None
+        is_large = found and found.end - found.body >= self._least
+        return found if found and is_large and self._wanted("data", found) else None
 
-    def _fields(self, position: int, end: int) -> Iterator[Field]:
+    def _fields(self, position: int, end: int, always: frozenset[int]) -> Iterator[Field]:
+        """Those that are large enough, and those whose numbers are `always` of interest."""
         groups = 0  # ONNX has none, so what is inside one is unknown, whatever its number.
         while position < end:
+            if not groups and (position := self._skip_small(position, end, always)) == end:
+                return
             start = position
             if not 0 <= start - self._base <= len(self._window) - _LONGEST_HEADER:
                 self._base, self._window = start, self._read(start, start + _WINDOW)
@@ -152,7 +164,27 @@ class _Scanner:
                 continue
             if number == 0:
                 raise FormatError(f"byte {start} starts no field")
-            yield Field(number, start, length, body, position)
+            if position - body >= self._least or number in always:
+                yield Field(number, start, length, body, position)
+
+    def _skip_small(self, position: int, end: int, always: frozenset[int]) -> int:
+        """Step over small, ordinary fields in the window. Nearly all fields are passed here."""
+        window, base, least = self._window, self._base, self._least
+        at, stop = position - base, min(end - base, len(window) - 2)
+        while 0 <= at < stop and 8 <= (tag := window[at]) < 0x80 and tag >> 3 not in always:
+            size, after = window[at + 1], at + 2
+            if size >= 0x80:
+                if window[after] >= 0x80:
+                    break
+                size, after = size & 0x7F | window[after] << 7, after + 1
+            if tag & 7 == _BYTES and size < least:
+                after += size
+            elif tag & 7 != _VARINT:
+                break
+            if after + base > end:
+                break
+            at = after
+        return at + base
 
     def _varint(self, position: int) -> tuple[int, int]:
         """The number at `position`, and the position after it."""

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import onnx
 
-from arena._host.files import Piece, Progress, StrPath, replacing, write_pieces
+from arena._host.files import Piece, Progress, StrPath, protect_inputs, replacing, write_pieces
 from arena.onnx._io import wire
 from arena.onnx._io.message import Serialized, Weight, embed, walk
 
@@ -54,18 +54,20 @@ def write(
 
 def _spare_source(sources: Sequence[Path], path: Path, data_path: Path) -> None:
     """Refuse to replace a file of the model that was loaded, unless that model is replaced too."""
-    if not sources or not sources[0].exists() or sources[0].resolve() == path.resolve():
-        return
-    for file in path, data_path:
-        # A link is replaced and what it points to stays, so the last part is not resolved.
-        if file.parent.resolve() / file.name in {source.resolve() for source in sources}:
-            raise ValueError(f"{file} is part of the model {sources[0]}. Choose another name.")
+    if sources and sources[0].exists() and sources[0].resolve() != path.resolve():
+        for file in path, data_path:
+            try:
+                protect_inputs([file], sources)
+            except ValueError:
+                advice = "Choose another name."
+                raise ValueError(f"{file} is part of the model {sources[0]}. {advice}") from None
 
 
 def _inline_pieces(proto: onnx.ModelProto, weights: list[Weight]) -> list[Piece]:
     """Each large weight is serialised as a placeholder, which the scanner then finds again."""
     secret = os.urandom(16)
-    placed = {secret + index.to_bytes(8): weight for index, weight in enumerate(weights)}
+    width = wire.LEAST_PAYLOAD - len(secret)
+    placed = {secret + index.to_bytes(width): weight for index, weight in enumerate(weights)}
     for placeholder, weight in placed.items():
         weight.message.raw_data = placeholder
     skeleton = proto.SerializeToString()
