@@ -1,6 +1,9 @@
 import numpy as np
 import pytest
 
+from arena.onnx._fold import fold_program
+from arena.onnx._fold.shapes import Inference
+from arena.onnx._graph.editing import editing
 from tests.onnx.fold.support import assert_same_outputs, model, normal, run
 
 INDICES = {"zero": [0], "one": [1], "two": [2], "heads": [2, 3], "rest": [-1]}
@@ -111,3 +114,66 @@ def test_an_attribute_that_a_function_only_passes_on_tells_no_shape(fold):
         <domain: "local", opset_import: ["": 18]> Inner <exact> (x) => (y) {
             to = Constant<value_ints=[0,3]>()  y = Reshape<allowzero: int=@exact>(x, to) }"""
     assert run(fold(model(text)).proto, {"x": normal(2, 3)})[0].tolist() == [2, 3]
+
+
+END = 2**63 - 1
+
+
+@pytest.mark.parametrize("opset", [10, 11, 13])
+@pytest.mark.parametrize(("start", "end"), [(1, END), (-1, END), (0, 2), (0, -1)])
+def test_a_slice_of_a_dynamic_axis_stays(fold, opset, start, end):
+    text = "(float[1,N] x) => (float[1,M] y) { cut = Slice(x, a, b, one)  y = Relu(cut) }"
+    before = model(text, opset=opset, a=[start], b=[end], one=[1])
+    assert_same_outputs(before, fold(before).proto, {"x": normal(1, 5)})
+
+
+@pytest.mark.parametrize("last", ["Shape(flipped)", "Slice(flipped, zero, two)"])
+def test_a_backward_slice_to_the_largest_integer_is_not_taken_for_empty(fold, last):
+    text = f"""(int64[4] x) => (int64[N] y) {{
+        flipped = Slice(x, rest, end, zero, rest)  y = {last} }}"""
+    before = model(text, end=[END], **INDICES)
+    assert_same_outputs(before, fold(before).proto, {"x": np.arange(4)})
+
+
+@pytest.mark.parametrize(
+    ("opset", "call", "is_believed"),
+    [(6, "Relu(x)", True), (6, "Add(x, x)", False), (28, "Gemm(x, x)", True)],
+)
+def test_a_shape_is_believed_only_for_a_tested_definition(fold, opset, call, is_believed):
+    text = f"(float[3,3] x) => (int64[2] y) {{ r = {call}  y = Shape(r) }}"
+    assert (fold(model(text, opset=opset), runs=False).ops == []) == is_believed
+
+
+def contradictions(fold, proto):
+    inference = Inference()
+    with editing(fold.load(proto), None) as program:
+        fold_program(program, None, None, inference=inference)
+    return list(inference.contradictions.values())
+
+
+@pytest.mark.parametrize(
+    ("call", "reason"),
+    [
+        ("Add(x, z)", "shapes [2, 3, 4] and [2, 5, 3] do not broadcast"),
+        ("Expand(x, heads)", "shapes [2, 3, 4] and [2, 3] do not broadcast"),
+        ("MatMul(x, z)", "shapes [2, 3, 4] and [2, 5, 3] cannot be multiplied"),
+        ("Reshape(x, heads)", "shape [2, 3, 4] cannot become [2, 3]"),
+        ("Concat<axis=1>(x, z)", "shapes [2, 3, 4] and [2, 5, 3] cannot be joined along axis 1"),
+        ("Split(x, one)", "a length of 2 cannot be split into [1]"),
+        ("Squeeze(x, one)", "axes [1] of shape [2, 3, 4] are not of length 1"),
+        ("Gather(x, two)", "index 2 is outside a length of 2"),
+        ("Conv(x, z)", "its weights take 5 channels, not 3"),
+        ("Conv<dilations=[2]>(x, x)", "a kernel that reaches over 7 does not fit a length of 4"),
+    ],
+)
+def test_a_node_that_cannot_run_is_a_contradiction(fold, call, reason):
+    proto = model(f"(float[2,3,4] x, float[2,5,3] z) => (float[N] y) {{ y = {call} }}", **INDICES)
+    assert contradictions(fold, proto) == [reason]
+
+
+def test_ranks_and_lengths_that_double_at_each_node_are_let_go(fold):
+    ranks = " ".join(f"r{i + 1} = Gather(r{i}, r{i})" for i in range(60))
+    lengths = " ".join(f"s{i} = Shape(t{i})  t{i + 1} = Tile(t{i}, s{i})" for i in range(60))
+    text = f"(int64[1,1] r0, int64[3] t0) => (int64[1] y, int64[1] z) {{ {ranks} {lengths}"
+    folded = fold(model(f"{text} y = Shape(r60)  z = Shape(t60) }}"), runs=False)
+    assert (folded.ops.count("Gather"), folded.ops.count("Tile")) == (60, 60)
