@@ -21,6 +21,14 @@ void forget_freed(tarena *arena) {
     }
 }
 
+bool tarena_is_live(tarena *arena, tarena_id id) {
+    if (!arena) return false;
+    heap_lock(arena->heap);
+    bool is_live = table_find_live(arena->heap, (arena_id)id, &(Blob *){0}) == ARENA_OK;
+    heap_unlock(arena->heap);
+    return is_live;
+}
+
 static void sweep_and_unlock(tarena *arena, uint64_t began, const arena_id *roots, size_t count) {
     sweep(arena->heap, thread_of_caller(arena->heap), began, roots, count, &(arena_collection){0});
     forget_freed(arena);

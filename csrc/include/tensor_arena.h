@@ -53,6 +53,7 @@
 #ifndef TENSOR_ARENA_H
 #define TENSOR_ARENA_H
 
+#include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
 
@@ -173,6 +174,10 @@ TARENA_API tarena_status tarena_map_file(tarena *arena, DLDataType dtype, int32_
  * spill file. A mapped one is aligned for its dtype, and is not copied unless its offset is not, or
  * its file system cannot map files. Then each view is a copy, which counts against the budget. */
 TARENA_API tarena_status tarena_view(tarena *arena, tarena_id id, DLManagedTensorVersioned **view);
+
+/* Whether the id names a live tensor of this arena; false for a NULL arena. It touches no bytes and
+ * holds nothing. After a gc or a rollback, it tells a cache of views which ones to delete. */
+TARENA_API bool tarena_is_live(tarena *arena, tarena_id id);
 
 /* ---- Collecting ---- */
 

@@ -76,6 +76,7 @@ bool is_stale(tarena *arena, tarena_id id) {
     DLManagedTensorVersioned *view;
     tarena_status status = tarena_view(arena, id, &view);
     if (view) view->deleter(view);
+    CHECK(tarena_is_live(arena, id) == (status != TARENA_STALE));
     return status == TARENA_STALE;
 }
 

@@ -44,7 +44,7 @@ static void null_arguments(tarena *arena, const char *path) {
     REFUSED(tarena_rollback(NULL, 1), TARENA_INVALID, "`arena`");
     REFUSED(tarena_get_stats(NULL, &(tarena_stats)TARENA_STATS_INIT), TARENA_INVALID, "`arena`");
     REFUSED(tarena_get_stats(arena, NULL), TARENA_INVALID, "`stats`");
-    CHECK(!id && !view && !mark);
+    CHECK(!id && !view && !mark && !tarena_is_live(NULL, 1));
     tarena_close(NULL);
 }
 
