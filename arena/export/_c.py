@@ -124,7 +124,7 @@ def _stamp(binary: Any) -> bytes:
     from blake3 import blake3
 
     binary.seek(0)
-    return hashlib.file_digest(binary, blake3).digest()  # type: ignore[arg-type]
+    return hashlib.file_digest(binary, blake3).digest()  # type: ignore[type-var]
 
 
 def _assembly(

@@ -56,19 +56,18 @@ def make_room(folder: Folder, limit: int, size: int, spared: Set[str] = frozense
     excess = folder.index.stored_bytes() + size - limit
     if excess <= 0:
         return
-    keepers, files, victims = _Keepers(folder), folder.index.by_use(), []
-    for file, file_size, _ in files:
-        if file not in spared and not keepers.keep(file):
-            victims.append(file)
-            if (excess := excess - file_size) <= 0:
-                _remove(folder, victims)
-                folder.index.forget(victims)
-                return
-    sizes = {file: file_size for file, file_size, _ in files}
-    raise BudgetExceededError(
-        f"the store {folder.path} has a limit of {limit:,} bytes, and no room for {size:,} more: "
-        f"{_what_holds(keepers, sizes)}. Remove a name, free blobs, or raise the limit."
+    keepers = _Keepers(folder)
+    victims = folder.index.least_used(
+        excess, lambda file: not (file in spared or keepers.keep(file))
     )
+    if victims is None:
+        raise BudgetExceededError(
+            f"the store {folder.path} has a limit of {limit:,} bytes, and no room for {size:,} "
+            f"more: {_what_holds(keepers, folder.index.sizes())}. "
+            "Remove a name, free blobs, or raise the limit."
+        )
+    _remove(folder, victims)
+    folder.index.forget(victims)
 
 
 def _what_holds(keepers: _Keepers, sizes: dict[str, int]) -> str:

@@ -59,8 +59,8 @@ class Folder:
         """Those files that are as they were when last known right. Needs the lock."""
         known, found = self.index.identities(files := list(files)), {}
         for file in files:
-            status = self.status(file)
-            if status and identity(status) in (known.get(file), self.unrecorded.get(file)):
+            right = known.get(file), self.unrecorded.get(file)
+            if any(right) and (status := self.status(file)) and identity(status) in right:
                 found[file] = status
         return found
 

@@ -6,6 +6,7 @@ a shared lock on the folder of files.
 """
 
 import fcntl
+import itertools
 import os
 import weakref
 from collections.abc import Iterable
@@ -57,8 +58,7 @@ class Holds:
             self._slots[added[-1]] = digest
         try:
             if self._table and _locks.is_at(self._table.descriptor, self._table.path):
-                for slot in added:
-                    _write(self._table, self._slots[slot], slot)
+                self._record(self._table, added)
             else:
                 self._adopt(self._copy())
         except OSError:
@@ -69,14 +69,14 @@ class Holds:
                 raise
         return added
 
-    def release(self, slots: Iterable[int]) -> None:
+    def release(self, slots: list[int]) -> None:
         """Takes no lock, since finalizers call it."""
         for slot in slots:
             self._slots[slot] = _FREE
-            if (table := self._table) and table.owner == os.getpid():
-                with suppress(OSError):  # To hold too much is safe.
-                    _write(table, _FREE, slot)
-            self._free.append(slot)
+        if (table := self._table) and table.owner == os.getpid():
+            with suppress(OSError):  # To hold too much is safe.
+                self._record(table, slots)
+        self._free += slots
         if len(self._free) == len(self._slots):
             self._everything = None
 
@@ -99,6 +99,12 @@ class Holds:
             if holds_everything:
                 self._hold_everything()
         return held
+
+    def _record(self, table: _Lock, slots: list[int]) -> None:
+        """Write each run of neighbours at once. The slots in between are other threads'."""
+        for _, run in itertools.groupby(enumerate(sorted(slots)), lambda pair: pair[1] - pair[0]):
+            neighbours = [slot for _, slot in run]
+            _write(table, b"".join(map(self._slots.__getitem__, neighbours)), neighbours[0])
 
     def _copy(self) -> _Lock:
         """A new table with all that is held now."""
@@ -161,9 +167,12 @@ class Hold:
                     self._slots[file] = other._slots.pop(file)
 
     def close(self) -> None:
-        while self._slots:
-            with suppress(KeyError):  # Another thread is closing it too.
-                self._holds.release([self._slots.popitem()[1]])
+        slots = []
+        with suppress(KeyError):  # Another thread may be closing it too.
+            while self._slots:
+                slots.append(self._slots.popitem()[1])
+        if slots:
+            self._holds.release(slots)
 
     def __enter__(self) -> Self:
         return self

@@ -10,7 +10,7 @@ import os
 import sqlite3
 import stat
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Generator, Iterable, Mapping
 from contextlib import closing, suppress
 from typing import Any, TypeVar
 
@@ -22,8 +22,7 @@ T = TypeVar("T")
 
 _VERSION = 1
 _SCHEMA = (
-    "CREATE TABLE files (name TEXT PRIMARY KEY, size INTEGER, identity TEXT, used INTEGER)"
-    " WITHOUT ROWID",
+    "CREATE TABLE files (name TEXT PRIMARY KEY, size INTEGER, identity TEXT, used INTEGER)",
     "CREATE INDEX files_by_use ON files (used)",
     "CREATE TABLE keys (key BLOB PRIMARY KEY, file TEXT, record TEXT, checksum BLOB)",
     "CREATE INDEX keys_by_file ON keys (file)",
@@ -92,15 +91,21 @@ class Index:
         """For each file that is counted, its identity when its bytes were last known right."""
         return dict(self._select("name, identity FROM files WHERE name", files))
 
-    def by_use(self) -> list[tuple[str, int, int]]:
-        """Every file with its size and its time of use, least recently used first."""
+    def sizes(self) -> dict[str, int]:
+        return self._run(lambda db: dict(_by_use(db)))
 
-        def read(db: sqlite3.Connection) -> list[tuple[str, int, int]]:
-            rows = db.execute("SELECT name, size, used FROM files ORDER BY used").fetchall()
-            for name, size, used in rows:
-                _expect(isinstance(name, str) and FILE_NAME.fullmatch(name))
-                _expect(isinstance(size, int) and isinstance(used, int))
-            return rows
+    def least_used(self, size: int, may_go: Callable[[str], bool]) -> list[str] | None:
+        """The least recently used files that may go and free `size` bytes, if there are enough."""
+
+        def read(db: sqlite3.Connection) -> list[str] | None:
+            files, freed = [], 0
+            with closing(_by_use(db)) as rows:
+                for file, file_size in rows:
+                    if may_go(file):
+                        files.append(file)
+                        if (freed := freed + file_size) >= size:
+                            return files
+            return None
 
         return self._run(read)
 
@@ -128,7 +133,7 @@ class Index:
 
     def reconcile(self, sizes: Mapping[str, int]) -> None:
         """Count just these files."""
-        counted = {name: size for name, size, _ in self.by_use()}
+        counted = self.sizes()
         self.forget(sorted(counted.keys() - sizes.keys()))
         self.count({name: size for name, size in sizes.items() if counted.get(name) != size})
         self._write(("UPDATE total SET bytes = ?", [(sum(sizes.values()),)]))
@@ -257,6 +262,13 @@ class Index:
         if self._connection is not None:
             with closing(self._connection):
                 self._connection = None
+
+
+def _by_use(db: sqlite3.Connection) -> Generator[tuple[str, int], None, None]:
+    with closing(db.execute("SELECT name, size FROM files ORDER BY used")) as rows:
+        for name, size in rows:
+            _expect(isinstance(name, str) and FILE_NAME.fullmatch(name) and isinstance(size, int))
+            yield name, size
 
 
 def _expect(condition: object) -> None:

@@ -90,10 +90,9 @@ def _encode_dtype(dtype: np.dtype[Any]) -> object:
 
 
 def _decode_dtype(code: Any) -> np.dtype[Any]:
+    dtype: np.dtype[Any]
     if isinstance(code, str):
-        if code[0].isalpha():
-            return np.dtype(getattr(import_module("ml_dtypes"), code))
-        dtype = np.dtype(code)
+        dtype = np.dtype(getattr(import_module("ml_dtypes"), code) if code[0].isalpha() else code)
     elif "item" in code:
         dtype = np.dtype((_decode_dtype(code["item"]), tuple(code["shape"])))
     else:

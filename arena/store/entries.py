@@ -230,9 +230,7 @@ class Entries:
         }
         try:
             for file in new:
-                if not store.status(file):
-                    _locks.remove(store.path_of(file))  # A folder would stop the rename.
-                os.rename(first[file].path, store.path_of(file))
+                _rename(first[file].path, store.path_of(file))
                 statuses[file] = os.lstat(store.path_of(file))
             index.use(used, {file: identity(statuses[file]) for file in new}, records)
         except OSError:
@@ -267,9 +265,7 @@ class Entries:
             with store.locked():
                 if missing := [file for file in files if not store.status(file)]:
                     raise FormatError(f"{store.path_of(missing[0])} was deleted: try again")
-                if os.path.isdir(target):
-                    _locks.remove(target)
-                os.rename(record, target)
+                _rename(record, target)
                 sync(store.names.folder)
 
 
@@ -289,7 +285,7 @@ def _candidate(wanted: Wanted, records: Mapping[bytes, tuple[str, str]]) -> tupl
     """The files that an entry would need, its own first, and its note."""
     if wanted.file:
         return [wanted.file], None
-    if wanted.key in records:
+    if wanted.key and wanted.key in records:
         file, record = records[wanted.key]
         with suppress(ValueError, TypeError, RecursionError):
             referents, note = json.loads(record)
@@ -312,6 +308,14 @@ def _write(wanted: Wanted, draft: Draft, unsynced: dict[str, str]) -> _Written:
             with syncing(descriptor):
                 file = digest_of_file(descriptor).hex() + wanted.suffix
     return _Written(wanted, path, file, status.st_size, list(draft.referents), note)
+
+
+def _rename(source: StrPath, target: str) -> None:
+    try:
+        os.rename(source, target)
+    except IsADirectoryError:
+        _locks.remove(target)
+        os.rename(source, target)
 
 
 def _seal(path: StrPath) -> None:

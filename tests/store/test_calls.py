@@ -3,6 +3,7 @@
 import os
 import pickle
 import resource
+from pathlib import Path
 
 import ml_dtypes
 import numpy as np
@@ -53,6 +54,16 @@ def test_keep_streams_under_the_budget(store, tmp_path):
     ctx, array = arena.Context(budget="1MiB"), weight(0, 32768)
     assert has(store.keep(mapped(ctx, tmp_path / "w", array).T * 2), array.T * 2)
     assert ctx.stats().peak_resident_bytes <= MiB
+
+
+def test_a_view_of_a_kept_blob_takes_no_private_memory(ctx, store):
+    def private_bytes():
+        return int(Path("/proc/self/status").read_text().partition("RssAnon:")[2].split()[0]) << 10
+
+    kept = store.keep(ctx.put(W).broadcast_to((1024, 64, 64)))
+    before, views = private_bytes(), [kept.numpy(), kept.numpy()]
+    assert views[0].max() == W.max() and np.shares_memory(*views)
+    assert private_bytes() - before < kept.nbytes // 4
 
 
 def test_equal_bytes_are_stored_once(ctx, store, folder):
