@@ -15,12 +15,12 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from arena import ArenaError
-from arena.cli import _export, _fold, _inspect, _plan
+from arena.cli import _export, _fold, _inspect, _plan, _store
 from arena.cli._output import printable
 
 __all__ = ["main"]
 
-_COMMANDS = {"fold": _fold, "inspect": _inspect, "export": _export, "plan": _plan}
+_COMMANDS = {"fold": _fold, "inspect": _inspect, "export": _export, "plan": _plan, "store": _store}
 
 _EXAMPLES = """\
 examples:
@@ -28,6 +28,7 @@ examples:
   arena fold model.onnx -o folded.onnx            fold constants in little memory
   arena export folded.onnx -o device --format c   weights to link into a C program
   arena plan folded.onnx --dim batch=1..8         the most memory that inference needs
+  arena store list cache                          what takes the space in a store
 
 `arena COMMAND --help` gives each command's options."""
 
