@@ -21,8 +21,14 @@ from arena.store._names import Names
 FORMAT = 1
 
 _MARKER = re.compile(r"arena-store-v([0-9]+)")
-_HARMLESS = {"lost+found", ".DS_Store", ".gitkeep", ".gitignore"}
+_FOLDERS = ("files", "names", "holds", "work")
+_PARTS = {*_FOLDERS, "index.sqlite"}
+_HARMLESS = {"lost+found", ".DS_Store", ".gitkeep", ".gitignore", "index.sqlite-journal"}
 _UNREADABLE = (errno.ENOENT, errno.ELOOP, errno.ENXIO, errno.EACCES, errno.EIO)
+
+
+class ForeignFolder(FormatError):
+    """The folder holds something else than a store."""
 
 
 class Folder:
@@ -95,7 +101,11 @@ def open_folder(where: StrPath, *, create: bool = True) -> Folder:
         raise ValueError("a store needs a folder, and the path is empty")
     path = os.path.realpath(os.path.expanduser(os.fsdecode(where)))
     if create and not os.path.lexists(path):
+        new_parents = [parent for parent in Path(path).parents if not parent.exists()]
         os.makedirs(path, 0o700, exist_ok=True)
+        for parent in new_parents:
+            with suppress(PermissionError):
+                sync(parent.parent)
     with _locks.locked(path):
         _prepare(path, create)
         folder = _folders.get(path) or _folders.setdefault(path, Folder(path))
@@ -111,11 +121,13 @@ def _prepare(path: str, create: bool) -> None:
             f"{path} is a store of format {max(formats)}, and this release of arena reads only "
             f"format {FORMAT}: upgrade arena, or name another folder"
         )
-    if not formats and (others := present - _HARMLESS):
-        raise FormatError(
+    # Less could be chance, and a gc would then empty the user's own `work`.
+    lost_its_marker = len(present & _PARTS) >= len(_PARTS) - 1 and present <= _PARTS | _HARMLESS
+    if not formats and not lost_its_marker and (others := present - _HARMLESS):
+        raise ForeignFolder(
             f"{path} is no store, and holds {min(others)!r}: name a new or empty folder"
         )
-    if not formats and not create:
+    if not formats and not lost_its_marker and not create:
         raise FormatError(f"{path} is empty, and no store")
     # Whoever can write to a store decides which weights its users get.
     if status.st_uid not in (os.geteuid(), 0):
@@ -126,7 +138,7 @@ def _prepare(path: str, create: bool) -> None:
     if not formats:
         Path(path, f"arena-store-v{FORMAT}").touch(0o600)
         sync(path)  # Or a power cut could leave the rest without it, as a foreign folder.
-    for name in ("files", "names", "holds", "work"):
+    for name in _FOLDERS:
         part = os.path.join(path, name)
         if name not in present:
             try:

@@ -22,11 +22,11 @@ from arena._host.files import StrPath
 from arena._host.syncing import sync, sync_all, syncing
 from arena.store import _collector, _locks, _names
 from arena.store._digests import FILE_NAME, digest_in, digest_of_file, digest_of_parts, identity
-from arena.store._folder import Folder
+from arena.store._folder import Folder, ForeignFolder
 from arena.store._holds import Hold
 from arena.store._sources import Sources
 
-__all__ = ["Draft", "Entries", "Entry", "Hold", "entries_of"]
+__all__ = ["Draft", "Entries", "Entry", "ForeignFolder", "Hold", "entries_of"]
 
 _SUFFIX = re.compile(r"(\.[a-z0-9]{1,15})?")
 _WORTH_A_THREAD = 1 << 20
