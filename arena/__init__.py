@@ -3,7 +3,7 @@
 import importlib
 from typing import Any
 
-from arena._api.blob import Blob
+from arena._api.blob import Blob, concatenate
 from arena._api.context import Checkpoint, Collection, Context, Stats
 from arena._api.folding import FoldPolicy, FoldReport
 from arena._heap.errors import ArenaError, BudgetExceededError, FormatError, StaleBlobError
@@ -21,6 +21,7 @@ __all__ = [
     "FormatError",
     "StaleBlobError",
     "Stats",
+    "concatenate",
     "register_tracer",
 ]
 

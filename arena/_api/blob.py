@@ -4,18 +4,32 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NoReturn, Protocol, Self, SupportsIndex, final
 
 import numpy as np
-from numpy.typing import DTypeLike
+from numpy.typing import ArrayLike, DTypeLike
 
+from arena._api import composing
 from arena._api.operators import LAYOUT_FUNCTIONS, REDUCTIONS, Operators, call_on_views
 from arena._heap.arguments import ShapeLike, as_size
+from arena._heap.errors import ArgumentError
 from arena._heap.factory import Factory
 from arena._heap.native import Array, Bytes
 from arena._heap.sources import DType, Freed, Handle, Shape, Stored, operands_of, source_of
-from arena._lazy import lending, reading, recipes, streaming
+from arena._lazy import (
+    blockwise,
+    elementwise,
+    joins,
+    layouts,
+    lending,
+    reading,
+    reductions,
+    streaming,
+)
+from arena._lazy.runs import size_of
+
+Axes = SupportsIndex | Sequence[SupportsIndex] | None
 
 _DLPACK_CPU = 1
 _UFUNC_OPTIONS = {"dtype", "casting", "signature"}
@@ -29,9 +43,9 @@ class _File(Protocol):
 class Blob(Handle, Operators):
     """A handle to an immutable tensor. Get one from a `Context`.
 
-    Layout changes, casts, operators and elementwise ufuncs give lazy blobs: recipes that cost
-    no bytes, whose values are NumPy's bit for bit. `==` means "the same blob"; compare values
-    with `np.equal`. Once a blob is freed, reading it raises `StaleBlobError`.
+    Operations on it give lazy blobs: recipes that cost no bytes. Their values are NumPy's bit for
+    bit, except that sums and products may round otherwise. `==` means "the same blob"; compare
+    values with `np.equal`. Once a blob is freed, reading it raises `StaleBlobError`.
     """
 
     __slots__ = ()
@@ -70,7 +84,7 @@ class Blob(Handle, Operators):
     @property
     def nbytes(self) -> int:
         """The size of the value, whether or not it is stored."""
-        return reading.size_of(self)
+        return size_of(self)
 
     @property
     def alive(self) -> bool:
@@ -126,19 +140,47 @@ class Blob(Handle, Operators):
         return self.transpose()
 
     def transpose(self, *axes: SupportsIndex | Sequence[SupportsIndex] | None) -> Blob:
-        return self._factory.declare(*recipes.transpose(self, axes))
+        return self._factory.declare(*layouts.transpose(self, axes))
 
     def reshape(self, shape: ShapeLike, *more: SupportsIndex) -> Blob:
-        return self._factory.declare(*recipes.reshape(self, (shape, *more)))
+        return self._factory.declare(*layouts.reshape(self, (shape, *more)))
 
     def broadcast_to(self, shape: ShapeLike) -> Blob:
-        return self._factory.declare(*recipes.broadcast(self, shape))
+        return self._factory.declare(*layouts.broadcast(self, shape))
 
     def astype(self, dtype: DTypeLike) -> Blob:
-        return self._factory.declare(*recipes.astype(self, dtype))
+        return self._factory.declare(*elementwise.astype(self, dtype))
 
     def __getitem__(self, key: object) -> Blob:
-        return self._factory.declare(*recipes.index(self, key))
+        return self._factory.declare(*layouts.index(self, key))
+
+    def view(self, dtype: DTypeLike) -> Blob:
+        """The same bytes as another dtype. If the items differ in size, so does the last axis."""
+        return self._factory.declare(*blockwise.view(self, dtype))
+
+    def pad(self, widths: Any, value: object = 0) -> Blob:
+        """Surround the blob with `value`. `widths` is as for `np.pad`."""
+        return self._factory.declare(*joins.pad(self, widths, value))
+
+    def take(self, indices: ArrayLike, axis: SupportsIndex | None = 0) -> Blob:
+        """The slices at `indices`, an array or a blob, which is read now to check its range."""
+        return composing.take(self._factory, self._factory.own(self), indices, axis)
+
+    def sum(self, axis: Axes = None, keepdims: bool = False) -> Blob:
+        """Floats are added in 64 bits, in an order that follows from the shape alone."""
+        return self._factory.declare(*reductions.reduce("sum", self, axis, keepdims))
+
+    def mean(self, axis: Axes = None, keepdims: bool = False) -> Blob:
+        """The sum over the count, rounded once."""
+        return self._factory.declare(*reductions.reduce("mean", self, axis, keepdims))
+
+    def max(self, axis: Axes = None, keepdims: bool = False) -> Blob:
+        """NaN if an item is. -0 counts as less than +0."""
+        return self._factory.declare(*reductions.reduce("max", self, axis, keepdims))
+
+    def min(self, axis: Axes = None, keepdims: bool = False) -> Blob:
+        """NaN if an item is. -0 counts as less than +0."""
+        return self._factory.declare(*reductions.reduce("min", self, axis, keepdims))
 
     # Not np.power: for some exponents, NumPy's operator takes another ufunc with other results.
     def __pow__(self, exponent: object) -> Blob:
@@ -148,6 +190,8 @@ class Blob(Handle, Operators):
         return self._apply(np.power, (base, self), {})[0]
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: object, **options: Any) -> Any:
+        if ufunc is np.matmul and method == "__call__" and not options:
+            return composing.matmul(self._factory, *inputs)
         if method != "__call__" or ufunc.signature:
             self._refuse(f"np.{ufunc.__name__}" + ("" if ufunc.signature else f".{method}"))
         if unknown := options.keys() - _UFUNC_OPTIONS:
@@ -160,6 +204,8 @@ class Blob(Handle, Operators):
     ) -> Any:
         if function is np.where and len(args) == 3:
             return self._apply(function, args, {})[0]
+        if function is np.take:
+            return _take_from_views(*args, **kwargs)
         if function in REDUCTIONS:
             self._refuse(f"np.{function.__name__}")
         if function in LAYOUT_FUNCTIONS:
@@ -169,17 +215,18 @@ class Blob(Handle, Operators):
     def _apply(
         self, function: Callable[..., Any], inputs: Sequence[object], options: dict[str, Any]
     ) -> tuple[Blob, ...]:
-        factory = self._factory
         arguments = [self._as_argument(value) for value in inputs]
-        operations = recipes.elementwise(function, arguments, **options)
-        if len(operations) == 1 and not any(isinstance(each, np.ndarray) for each in arguments):
-            return (factory.declare(*operations[0].of(arguments)),)
-        # Several blobs are made here, and a failure must leave none of them.
-        with factory.speculate() as checkpoint:
+        return self._declare(elementwise.signatures(function, arguments, options), arguments)
+
+    def _declare(
+        self, signatures: Sequence[elementwise.Signature], arguments: Sequence[object]
+    ) -> tuple[Blob, ...]:
+        factory = self._factory
+        if len(signatures) == 1 and not any(isinstance(each, np.ndarray) for each in arguments):
+            return (factory.declare(*signatures[0].of(arguments)),)
+        with factory.all_or_nothing():
             arguments = [self.context.put(a) if isinstance(a, np.ndarray) else a for a in arguments]
-            results = tuple(factory.declare(*operation.of(arguments)) for operation in operations)
-            factory.heap.commit(checkpoint)
-        return results
+            return tuple(factory.declare(*signature.of(arguments)) for signature in signatures)
 
     def _as_argument(self, value: object) -> object:
         if isinstance(value, Blob):
@@ -228,4 +275,26 @@ class Blob(Handle, Operators):
         return f"<Blob {self._id}: {self._dtype}{list(self._shape)}, {kind}>"
 
     def _refuse(self, name: str) -> NoReturn:
-        raise TypeError(f"{name} is not elementwise, so it cannot be lazy: call it on blob.numpy()")
+        raise TypeError(
+            f"{name} would read the whole blob: call it on blob.numpy(), "
+            "or use the lazy blob.sum(), .mean(), .max(), .min() or @"
+        )
+
+
+def _take_from_views(a: Any, *args: Any, **kwargs: Any) -> Any:
+    """NumPy's function would call the method, which is lazy and has another default axis."""
+    return np.asarray(a).take(*args, **kwargs)
+
+
+def concatenate(blobs: Iterable[Blob | ArrayLike], axis: SupportsIndex | None = 0) -> Blob:
+    """A lazy blob of the parts one after another along an axis, in their common dtype.
+
+    There may be any number. Arrays among them are `put` into the context of the blobs.
+    """
+    parts = list(blobs)
+    if not parts:
+        raise ArgumentError("there is nothing to concatenate")
+    for part in parts:
+        if isinstance(part, Blob):
+            return composing.concatenate(part._factory, parts, axis)
+    raise TypeError("at least one part must be a Blob: make one with ctx.put(array)")

@@ -72,10 +72,9 @@ class Context:
         spill_dir: str | os.PathLike[str] | None = None,
         eager: bool = False,
     ) -> None:
-        self._heap = Heap(
-            None if budget is None else as_size(budget),
-            None if spill_dir is None else _writable_directory(spill_dir),
-        )
+        budget = None if budget is None else as_size(budget)
+        self._spill_dir = None if spill_dir is None else _writable_directory(spill_dir)
+        self._heap = Heap(budget, self._spill_dir)
         self._factory = Factory(self._heap, Blob, self, eager)
         self._registry = self._factory.registry
         self._layout = self._factory.layout
@@ -153,7 +152,7 @@ class Context:
         return self._registry.locked(self._registry.hold, operator.index(id))
 
     @contextmanager
-    def reserve(self, nbytes: int) -> Iterator[None]:
+    def reserve(self, nbytes: int | str) -> Iterator[None]:
         """Count memory that the caller allocates elsewhere against the budget, for one block."""
         with self._heap.draft(as_size(nbytes), SCRATCH):
             yield

@@ -8,6 +8,8 @@ from collections import Counter
 from collections.abc import Collection
 from typing import Any, Literal, NamedTuple
 
+from arena._heap.arguments import as_size
+
 Reason = Literal[
     "skipped",  # the policy names the operator
     "growth",  # the model would grow by more than the allowance
@@ -28,20 +30,22 @@ class FoldPolicy:
     """What a folder may do. Operators are named as their host does: `Transpose`, `arith.addf`.
 
     Attributes:
-        allowance: The bytes by which all folds together may grow the model's constants.
-            None stands for 0.5% of those constants, and at least 64 KiB.
+        allowance: The bytes by which all folds together may grow the model's constants,
+            or text such as "1MiB". None stands for 0.5% of those constants, and at least 64 KiB.
         work: The most arithmetic steps, roughly, that one fold may take.
         skip: Operators that are never folded or fused.
         force: Operators that are folded whatever it costs in size and work, because the
             runtime lacks them. The context's budget still holds.
     """
 
-    allowance: int | None = None
+    allowance: int | str | None = None
     work: int = 1 << 31
     skip: Collection[str] = frozenset()
     force: Collection[str] = frozenset()
 
     def __post_init__(self) -> None:
+        if isinstance(self.allowance, str):
+            object.__setattr__(self, "allowance", as_size(self.allowance))
         for field, limit in ("allowance", self.allowance or 0), ("work", self.work):
             if not hasattr(limit, "__index__"):
                 raise TypeError(f"{field} must be an integer, not {limit!r}")

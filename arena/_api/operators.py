@@ -28,6 +28,7 @@ class Operators:
     __add__, __radd__ = _both_ways(np.add)
     __sub__, __rsub__ = _both_ways(np.subtract)
     __mul__, __rmul__ = _both_ways(np.multiply)
+    __matmul__, __rmatmul__ = _both_ways(np.matmul)
     __truediv__, __rtruediv__ = _both_ways(np.true_divide)
     __floordiv__, __rfloordiv__ = _both_ways(np.floor_divide)
     __mod__, __rmod__ = _both_ways(np.remainder)

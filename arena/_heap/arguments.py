@@ -43,10 +43,10 @@ def as_size(size: SupportsIndex | float | str) -> int:
     if isinstance(size, str):
         import bitmath
 
+        # To bitmath, a small "b" on its own means bits.
+        text = size.strip().lower().removesuffix("b")
         try:
-            count = bitmath.parse_string(
-                size.strip().lower(), system=bitmath.SI, strict=False
-            ).bytes
+            count = bitmath.parse_string(text, system=bitmath.SI, strict=False).bytes
         except ValueError:
             raise ArgumentError(f"{size!r} is no size: write it like 256MiB or 1.5GB") from None
     else:

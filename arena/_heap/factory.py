@@ -105,6 +105,13 @@ class Factory(Generic[H]):
                 self.registry.freeing(self.heap.rollback_if_open, number)
                 raise
 
+    @contextmanager
+    def all_or_nothing(self) -> Iterator[None]:
+        """If the block raises, the blobs that it made are freed."""
+        with self.speculate() as checkpoint:
+            yield
+            self.heap.commit(checkpoint)
+
     def _declare(self, shape: Shape, dtype: DType, source: Source) -> H:
         operands = operands_of(source)
         for operand in operands:

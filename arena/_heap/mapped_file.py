@@ -49,6 +49,10 @@ class MappedFile:
         self._check()
         return self._heap.draft_file(self._descriptor, offset, size, private)
 
+    def checked_descriptor(self) -> int:
+        self._check()
+        return self._descriptor
+
     def _check(self, *, is_whole: bool = True) -> None:
         status = os.fstat(self._descriptor)
         if not is_whole or _version(status) != self.version:

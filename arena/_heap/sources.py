@@ -37,22 +37,15 @@ class Adopted:
 
 
 @dataclass(eq=False, slots=True)
-class Strided:
-    """Any change of layout: item `i` is item `offset + i . strides` of the operand in C order."""
+class Recipe:
+    """A lazy blob: an operation of `_lazy.operations`, its parameters and its operands."""
 
-    operand: Handle
-    offset: int
-    strides: Shape
-    depth: int
-
-
-@dataclass(eq=False, slots=True)
-class Elementwise:
-    """`function(*arguments, out=...)`, where an argument is a blob or a scalar."""
-
-    function: Callable[..., object]
-    arguments: tuple[object, ...]
-    depth: int
+    operation: Any
+    parameters: tuple[Any, ...]
+    operands: tuple[Handle, ...]
+    # These follow from the rest, and save a walk of the whole recipe.
+    depth: int  # the steps, other than layouts, on the longest way from stored bytes
+    has_boxes: bool  # it is a box operation, or there is one under it
 
 
 @dataclass(eq=False, slots=True)
@@ -60,7 +53,7 @@ class Freed:
     cause: str
 
 
-Source = Stored | Mapped | Adopted | Strided | Elementwise
+Source = Stored | Mapped | Adopted | Recipe
 
 
 class Handle:
@@ -86,17 +79,20 @@ def source_of(blob: Handle) -> Source:
 
 
 def operands_of(source: Source | Freed) -> tuple[Any, ...]:
-    if isinstance(source, Strided):
-        return (source.operand,)
-    if isinstance(source, Elementwise):
-        return tuple(argument for argument in source.arguments if isinstance(argument, Handle))
-    return ()
+    return source.operands if isinstance(source, Recipe) else ()
 
 
-def depth_of(blob: Handle) -> int:
-    """The number of elementwise steps on the longest way from stored bytes to this blob."""
-    source = blob._source
-    return source.depth if isinstance(source, Strided | Elementwise) else 0
+def in_order_of_birth(
+    blob: Handle, follows: Callable[[Handle], bool] = lambda blob: True
+) -> list[Handle]:
+    """The blobs of a recipe, each once and after its operands. `follows` says whose count."""
+    seen, stack = {blob}, [blob]
+    while stack:
+        if follows(user := stack.pop()):
+            fresh = set(operands_of(user._source)) - seen
+            seen |= fresh
+            stack += fresh
+    return sorted(seen, key=lambda each: each._id)
 
 
 def contiguous_strides(shape: Shape, item: int = 1) -> Shape:

@@ -11,6 +11,7 @@ import operator
 from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
+from arena._heap.native import Array
 from arena._heap.sources import Shape, contiguous_strides
 
 
@@ -35,6 +36,26 @@ class Layout(NamedTuple):
     shape: Shape
     offset: int
     strides: Shape
+
+
+class Walk(NamedTuple):
+    """Turn `i` of the loops needs the item whose index is `first + i . moves`."""
+
+    first: Shape
+    moves: tuple[Shape, ...]  # for each loop, along each axis
+
+    def at(self, turn: Shape) -> Shape:
+        along = zip(self.first, zip(*self.moves, strict=True), strict=True)
+        return tuple([first + sum(map(operator.mul, turn, moves)) for first, moves in along])
+
+    def bounds(self, size: Shape) -> tuple[Shape, Shape]:
+        """The box around a tile: its start, counted from the tile's first item, and its extent."""
+        reaches = [
+            [(count - 1) * move for count, move in zip(size, moves, strict=True)]
+            for moves in zip(*self.moves, strict=True)
+        ]
+        low = tuple(sum(reach for reach in each if reach < 0) for each in reaches)
+        return low, tuple(1 + sum(map(abs, each)) for each in reaches)
 
 
 class SplitLoop(Exception):
@@ -74,20 +95,27 @@ def _unravel(position: int, shape: Shape) -> list[int]:
 
 
 def through(layout: Layout, access: Access, loops: Shape) -> Access | None:
-    """The access to the tensor under `layout`, or None if it is not linear in the loops.
-
-    It is linear if no loop ever carries from one axis of the layout into the next.
-    Raises SplitLoop if a loop carries at regular turns.
-    """
+    """The access to the tensor under `layout`, or None if it is not linear in the loops."""
     shape, offset, strides = layout
     if len(shape) == 1:
         scaled = tuple(step * strides[0] for step in access.strides)
         return Access(offset + access.offset * strides[0], scaled)
+    walk = walk_through(shape, access, loops)
+    if walk is None:
+        return None
+    steps = tuple([sum(map(operator.mul, moves, strides)) for moves in walk.moves])
+    return Access(offset + sum(map(operator.mul, walk.first, strides)), steps)
 
+
+def walk_through(shape: Shape, access: Access, loops: Shape) -> Walk | None:
+    """An access by axes, or None if a loop carries from one axis of `shape` into the next.
+
+    Raises SplitLoop if a loop carries at regular turns.
+    """
     first = _unravel(access.offset, shape)
-    lowest, highest, steps = list(first), list(first), []
+    lowest, highest, all_moves = list(first), list(first), []
     for loop, (count, step) in enumerate(zip(loops, access.strides, strict=True)):
-        moves = list(map(operator.sub, _unravel(access.offset + step, shape), first))
+        moves = tuple(map(operator.sub, _unravel(access.offset + step, shape), first))
         turns = count
         for axis, move in enumerate(moves):
             if move:
@@ -96,10 +124,10 @@ def through(layout: Layout, access: Access, loops: Shape) -> Access | None:
                 (highest if move > 0 else lowest)[axis] += (count - 1) * move
         if turns < count and count % turns == 0:
             raise SplitLoop((*loops[:loop], count // turns, turns, *loops[loop + 1 :]))
-        steps.append(sum(map(operator.mul, moves, strides)))
-    if min(lowest) < 0 or any(map(operator.ge, highest, shape)):
+        all_moves.append(moves)
+    if min(lowest, default=0) < 0 or any(map(operator.ge, highest, shape)):
         return None
-    return Access(offset + sum(map(operator.mul, first, strides)), tuple(steps))
+    return Walk(tuple(first), tuple(all_moves))
 
 
 def tile_shape(loops: Shape, capacity: int, favoured: Collection[int] = ()) -> Shape:
@@ -143,3 +171,24 @@ def runs(loops: Shape, start: Shape, extent: Shape) -> tuple[int, Iterator[int]]
     whole = Access(0, contiguous_strides(loops))
     corner = Access(whole.at(start), whole.strides)
     return math.prod(extent[split:]), map(corner.at, itertools.product(*map(range, extent[:split])))
+
+
+def boxes_of_range(loops: Shape, first: int, count: int) -> Iterator[tuple[Shape, Shape]]:
+    """The start and extent of the boxes that hold a range of turns in C order, in that order."""
+    sizes = contiguous_strides(loops)
+    while count:
+        start = _unravel(first, loops)
+        loop = next(i for i, size in enumerate(sizes) if size <= count and first % size == 0)
+        turns = min(count // sizes[loop], loops[loop] - start[loop])
+        yield tuple(start), (1,) * loop + (turns, *loops[loop + 1 :])
+        first, count = first + turns * sizes[loop], count - turns * sizes[loop]
+
+
+def replaced(values: Shape, axis: int, value: int) -> Shape:
+    return (*values[:axis], value, *values[axis + 1 :])
+
+
+def window(out: Array, start: Shape, corner: Shape, extent: Shape) -> Array:
+    """The part of `out`, which holds a box that begins at `start`, for a smaller box."""
+    places = zip(start, corner, extent, strict=True)
+    return out[(*[slice(at - first, at - first + length) for first, at, length in places], ...)]

@@ -1,24 +1,33 @@
 """Runs a compiled recipe tile by tile, in a few registers that fit the CPU's cache."""
 
+from __future__ import annotations
+
 import functools
+import itertools
 import math
 import operator
-from collections.abc import Callable
-from typing import Self
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import numpy as np
 
 from arena._heap import native
-from arena._heap.native import Array, Heap, Lease
-from arena._heap.sources import Shape, contiguous_strides
+from arena._heap.native import Array, Bytes, Heap, Lease
+from arena._heap.sources import DType, Shape, contiguous_strides
 from arena._heap.threads import alongside
-from arena._lazy.access import Access, tile_shape, tiles
-from arena._lazy.program import Compute, Load, Pick, Positions, Program, Read, Step
-from arena._lazy.recipes import convert
+from arena._lazy import fetching
+from arena._lazy.access import Access, boxes_of_range, tile_shape, tiles
+from arena._lazy.compiler import work_of
+from arena._lazy.elementwise import CAST, cast
+from arena._lazy.program import Compute, Fetch, Load, Pick, Positions, Program, Step
+from arena._lazy.runs import Read
 
 _REGISTER_BYTES = 512 << 10
 _ALL_REGISTERS_BYTES = 2 << 20
+_BUFFER_BYTES = 512 << 10
 _WINDOW_BYTES = 256 << 10
+_MAX_TILE_SIZES = 64
 _HUGE_PAGE = 2 << 20
 _ITEMS_FOR_TWO_THREADS = 2 << 20
 
@@ -40,12 +49,12 @@ def evaluate(heap: Heap, program: Program, draft: Lease) -> None:
     def fill_rows(first: int, count: int) -> None:
         offset = first * math.prod(loops[1:]) * result.dtype.itemsize
         # Each thread has a lease of its own, since an interrupt can cut the wait for it short.
-        with draft.share() as own, Evaluator(heap, program) as evaluator:
+        with draft.share() as own, evaluating(heap, program) as evaluator:
             start = (first,) + (0,) * len(loops[1:])
             evaluator.fill(own.address + offset, start, (count, *loops[1:]))
 
     # The C core shares a plain copy out by itself.
-    is_heavy = math.prod(loops) >= _ITEMS_FOR_TWO_THREADS and not isinstance(result.action, Load)
+    is_heavy = work_of(program) >= _ITEMS_FOR_TWO_THREADS and not isinstance(result.action, Load)
     half = loops[0] // 2
     if not is_heavy or not half:
         fill_rows(0, loops[0])
@@ -54,13 +63,126 @@ def evaluate(heap: Heap, program: Program, draft: Lease) -> None:
         fill_rows(0, half)
 
 
-class Evaluator:
-    """Computes boxes of a program's result. Its memory is the heap's until the block ends."""
+@contextmanager
+def evaluating(heap: Heap, program: Program) -> Iterator[Evaluator]:
+    """An evaluator for one thread. Its memory is the heap's until the block ends."""
+    workspace = Workspace(heap, is_outermost=True)
+    try:
+        yield workspace.evaluator(program)
+    except BaseException as error:
+        # The frames name arrays over memory that is about to go, and a debugger would read them.
+        traceback.clear_frames(error.__traceback__)
+        raise
+    finally:
+        workspace.close()
 
-    def __init__(self, heap: Heap, program: Program) -> None:
-        self.loops, self._steps = program
+
+class Workspace:
+    """The memory of one level of nesting, where box operations read operands a level deeper.
+
+    Only one evaluator and one box operation run on a level at a time, so all of them share it.
+    """
+
+    def __init__(self, heap: Heap, *, is_outermost: bool = False) -> None:
+        self.heap = heap
+        self._is_outermost = is_outermost
+        self._evaluators: dict[Program, Evaluator] = {}
+        self._registers: list[tuple[Lease, int]] = []
+        self._buffers: dict[object, tuple[Lease, Bytes]] = {}
+        self._deeper: Workspace | None = None
+        self._buffer_bytes = 0
+
+    def close(self) -> None:
+        level: Workspace | None = self
+        while level is not None:
+            for evaluator in level._evaluators.values():
+                evaluator.forget_tasks()
+            level._evaluators.clear()
+            for lease, _ in (*level._registers, *level._buffers.values()):
+                lease.release()
+            level = level._deeper
+
+    def evaluator(self, program: Program) -> Evaluator:
+        if program not in self._evaluators:
+            self._evaluators[program] = Evaluator(self, program)
+        return self._evaluators[program]
+
+    def registers(self, size: int) -> int:
+        """The address of memory that stays in place until the workspace closes."""
+        largest = self._registers[-1][1] if self._registers else -1
+        if size > largest:
+            # It doubles, since the evaluators that came before go on using the smaller ones.
+            size = max(size, 2 * largest)
+            is_alone = self._is_outermost
+            lease = scratch(self.heap, size) if is_alone else self.heap.draft(size, native.SCRATCH)
+            self._registers.append((lease, size))
+        return self._registers[-1][0].address
+
+    def capacity(self, dtype: DType) -> int:
+        """How many items one buffer should have at most."""
+        self._buffer_bytes = self._buffer_bytes or self.heap.share_of_room(_BUFFER_BYTES, 24)
+        return max(1, self._buffer_bytes // dtype.itemsize)
+
+    def buffer(self, role: object, shape: Shape, dtype: DType) -> Array:
+        """A contiguous array, which is valid until the next one is asked for in this role."""
+        size = math.prod(shape) * dtype.itemsize
+        if role not in self._buffers or self._buffers[role][1].size < size:
+            self._buffers.pop(role, None)
+            lease = self.heap.draft(size, native.SCRATCH)
+            self._buffers[role] = lease, native.expose(lease.address, size, None, writable=True)
+        return np.ndarray(shape, dtype, self._buffers[role][1])
+
+    def read(
+        self,
+        role: object,
+        operand: Program,
+        start: Shape,
+        extent: Shape,
+        dtype: DType | None = None,
+        order: Shape | None = None,
+    ) -> Array:
+        """A box of an operand in a buffer, cast to `dtype` and with its axes in `order`."""
+        is_cast = dtype is not None and dtype != operand.dtype
+        shape = extent if order is None else tuple(extent[axis] for axis in order)
+        box = self.buffer("uncast" if is_cast else role, shape, operand.dtype)
+        axes = range(box.ndim) if order is None else map(order.index, range(box.ndim))
+        self.read_into(operand, start, box.transpose(*axes))
+        if dtype is None or not is_cast:
+            return box
+        cast(box, result := self.buffer(role, shape, dtype))
+        return result
+
+    def read_into(self, operand: Program, start: Shape, out: Array) -> None:
+        """Fill `out`, which may have any strides, with the box of an operand at `start`."""
+        self._deeper = self._deeper or Workspace(self.heap)
+        evaluator, address = self._deeper.evaluator(operand), native.address_of(out)
+        if operand.loops == operand.shape:
+            evaluator.fill(address, start, out.shape, out.strides)
+            return
+        # A range along an axis that was split into several loops is a few boxes of those.
+        steps: Shape = ()
+        choices = []
+        for axis, first, count, step in zip(
+            operand.axes, start, out.shape, out.strides, strict=True
+        ):
+            if axis:
+                loops = operand.loops[axis.start : axis.stop]
+                steps += contiguous_strides(loops, step)
+                address -= first * step
+                choices.append(boxes_of_range(loops, first, count))
+        for boxes in itertools.product(*choices):
+            corner = tuple(turn for box in boxes for turn in box[0]) or (0,)
+            extent = tuple(length for box in boxes for length in box[1]) or (1,)
+            evaluator.fill(address + Access(0, steps).at(corner), corner, extent, steps)
+
+
+class Evaluator:
+    """Computes boxes of a program's result."""
+
+    def __init__(self, workspace: Workspace, program: Program) -> None:
+        self.loops, self.favoured, self._steps = program.loops, program.favoured, program.steps
+        self._workspace, heap = workspace, workspace.heap
         self._result = self._steps[-1]
-        self.favoured = {loop for step in self._steps for loop in _nearer_loop(step)}
         is_plain_copy = isinstance(self._result.action, Load)
         self._registers = {} if is_plain_copy else _assign_registers(self._steps)
         count = len(set(self._registers.values()))
@@ -70,22 +192,25 @@ class Evaluator:
         self._register_size = -(-self._capacity * item // 64) * 64
         window = min(heap.share_of_room(_WINDOW_BYTES, 32), 16 * item * math.prod(self.loops))
 
-        self._scratch = scratch(heap, count * self._register_size + window)
-        self._base = self._scratch.address
+        self._base = workspace.registers(count * self._register_size + window)
         self._window = (self._base + count * self._register_size, window)
         self._prepared: dict[Shape, tuple[list[Task], Shape]] = {}
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
+    def forget_tasks(self) -> None:
+        """They refer to the evaluator, and the cycle would keep the recipe's sources."""
         self._prepared.clear()
-        self._scratch.release()
 
-    def fill(self, to: int, start: Shape, extent: Shape) -> None:
-        """Write a box of the result at `to`, in C order."""
+    def fill(self, to: int, start: Shape, extent: Shape, steps: Shape = ()) -> None:
+        """Write a box of the result at `to`: in C order, or with these steps in bytes."""
         item = self._result.dtype.itemsize
-        steps = contiguous_strides(extent, item)
+        steps = steps or contiguous_strides(extent, item)
+        if isinstance(fetch := self._result.action, Fetch) and fetch.walk:
+            in_place = fetching.copy_in_place(
+                self._workspace, fetch.node, fetch.walk, extent, steps
+            )
+            if in_place:
+                in_place(start, to)
+                return
         if isinstance(self._result.action, Load):
             read, access = self._result.action
             box = native.select(
@@ -102,6 +227,8 @@ class Evaluator:
             tile = tile_shape(extent, self._capacity, self.favoured)
             for corner, size in tiles(start, extent, tile):
                 if size not in self._prepared:
+                    if len(self._prepared) == _MAX_TILE_SIZES:
+                        self._prepared.clear()
                     self._prepared[size] = self._prepare(size)
                 tasks, result_steps = self._prepared[size]
                 for task in tasks:
@@ -125,6 +252,9 @@ class Evaluator:
                 shape = tuple(
                     length if stride else 1 for length, stride in zip(size, strides, strict=True)
                 )
+            elif isinstance(step.action, Fetch) and step.action.walk:
+                moves = step.action.walk.moves
+                shape = tuple(n if any(move) else 1 for n, move in zip(size, moves, strict=True))
             else:
                 shape = tuple(
                     map(max, zip(*(values[each].shape for each in step.inputs), strict=True))
@@ -147,20 +277,19 @@ class Evaluator:
                 return functools.partial(_list_positions, access, out)
             case Pick(read):
                 return lambda _: _pick(read, values[step.inputs[0]], out, self._window)
+            case Fetch(node, None):
+                return lambda _: fetching.pick(self._workspace, node, values[step.inputs[0]], out)
+            case Fetch(node, walk):
+                assert walk is not None
+                copy = fetching.tile_copy(self._workspace, node, walk, out.shape, out.strides)
+                return lambda corner: copy(corner, to)
             case Compute(kernel, arguments):
                 bound = [values[each] if isinstance(each, Step) else each for each in arguments]
-                if kernel is convert and (cast := native.vector_cast(values[step.inputs[0]], out)):
-                    return lambda _: cast()
+                if kernel is CAST.kernel and (
+                    convert := native.vector_cast(values[step.inputs[0]], out)
+                ):
+                    return lambda _: convert()
                 return lambda _: kernel(*bound, out=out)
-
-
-def _nearer_loop(step: Step) -> list[int]:
-    """The loop along which a transposed operand's items lie closest, if the step loads one."""
-    if not isinstance(step.action, Load):
-        return []
-    distances = [abs(stride) for stride in step.action.access.strides]
-    nearer = [distance for distance in distances if 0 < distance < distances[-1]]
-    return [distances.index(min(nearer))] if nearer else []
 
 
 def _assign_registers(steps: list[Step]) -> dict[Step, int]:

@@ -6,7 +6,8 @@ from arena._heap import native
 from arena._heap.native import LARGE, Heap, Lease
 from arena._heap.registry import Registry
 from arena._heap.sources import Handle, Mapped, Stored, source_of
-from arena._lazy.reading import Run, computed, existing_run, size_of
+from arena._lazy.reading import computed
+from arena._lazy.runs import Run, existing_run, size_of
 
 
 def lend(heap: Heap, registry: Registry[Any], blob: Handle) -> memoryview:

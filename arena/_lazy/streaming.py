@@ -9,9 +9,9 @@ from arena._heap import native
 from arena._heap.native import Bytes, Heap
 from arena._heap.sources import Handle, Mapped, Shape, source_of
 from arena._lazy.access import runs, tile_shape, tiles
-from arena._lazy.evaluator import Evaluator, scratch
-from arena._lazy.program import reader
-from arena._lazy.reading import Run, borrow, existing_run, program_of, size_of
+from arena._lazy.evaluator import Evaluator, evaluating, scratch
+from arena._lazy.reading import borrow, program_of
+from arena._lazy.runs import Run, existing_run, reader, size_of
 
 _CHUNK_BYTES = 4 << 20
 _COPY_BYTES = 256 << 10  # stays in the CPU's cache between a read and a write
@@ -34,7 +34,7 @@ def chunks(heap: Heap, blob: Handle) -> Iterator[Bytes]:
     if run := existing_run(blob):
         yield from _existing_chunks(heap, blob, run)
         return
-    with Evaluator(heap, program_of(heap, blob)) as evaluator:
+    with evaluating(heap, program_of(heap, blob)) as evaluator:
         loops = evaluator.loops
         band = tile_shape(loops, _chunk_items(heap, blob))
         for corner, extent in tiles((0,) * len(loops), loops, band):
@@ -105,7 +105,7 @@ def _write_computed(heap: Heap, blob: Handle, descriptor: int, position: int) ->
     # A file can be written in any order. So a transpose goes in blocks, and reads its operand
     # once, where the thin bands of C order would pass over it again and again.
     item = blob._dtype.itemsize
-    with Evaluator(heap, program_of(heap, blob)) as evaluator:
+    with evaluating(heap, program_of(heap, blob)) as evaluator:
         loops = evaluator.loops
         items = -(-_chunk_items(heap, blob) // (1 if evaluator.favoured else 2))
         block = tile_shape(loops, items, evaluator.favoured)
