@@ -11,18 +11,36 @@ if TYPE_CHECKING:
     from arena.onnx._fold import fold, fold_file
     from arena.onnx._model import BlobTensor, constants, load, save
     from arena.onnx._session import session
+    from arena.onnx._transforms.api import QuantizeReport, merge_adapter, quantize, specialize
     from arena.onnx._verify import verify
 
-__all__ = ["BlobTensor", "constants", "fold", "fold_file", "load", "save", "session", "verify"]
+__all__ = [
+    "BlobTensor",
+    "QuantizeReport",
+    "constants",
+    "fold",
+    "fold_file",
+    "load",
+    "merge_adapter",
+    "quantize",
+    "save",
+    "session",
+    "specialize",
+    "verify",
+]
 
 _MODULES = {
     "BlobTensor": "_model",
+    "QuantizeReport": "_transforms.api",
     "constants": "_model",
     "fold": "_fold",
     "fold_file": "_fold",
     "load": "_model",
+    "merge_adapter": "_transforms.api",
+    "quantize": "_transforms.api",
     "save": "_model",
     "session": "_session",
+    "specialize": "_transforms.api",
     "verify": "_verify",
 }
 

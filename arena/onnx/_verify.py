@@ -15,15 +15,12 @@ import onnx
 
 from arena import ArenaError, FormatError
 from arena._host.files import StrPath
-from arena.onnx._io.message import Weight, walk
-from arena.onnx._model import require_model, serialize
+from arena.onnx._io.message import Serialized, walk
 from arena.onnx._session import session_of
 from arena.onnx._verify_inputs import Feeds, Inputs, Lengths, bounds_in
 
 if TYPE_CHECKING:
     import onnx_ir as ir
-
-Serialized = tuple[onnx.ModelProto, list[Weight]]
 
 _RANDOM = {"Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike"}
 _RANDOM |= {"RandomUniform", "RandomUniformLike"}
@@ -39,6 +36,7 @@ class Comparison:
 
     difference: float = 0.0  # The largest, of any output.
     magnitude: float = 0.0  # Of the original's largest output.
+    changed_integers: int = 0  # Or flags or strings, which only a lossy change may alter.
     runs: int = 0
     unreached: int | None = None  # A bound in the graph, which it cost too much to go beyond.
 
@@ -51,6 +49,8 @@ def verify(original: ir.Model, folded: ir.Model, *, feeds: Feeds | None = None) 
     lengths on both sides of each constant that the model compares or slices with. If it takes
     too long to get there, a warning says so.
     """
+    from arena.onnx._model import require_model, serialize
+
     require_model(original)
     require_model(folded)
     found = compare(serialize(original), serialize(folded), feeds)
@@ -66,15 +66,15 @@ def compare(
     original: Serialized, changed: Serialized, feeds: Feeds | None = None, *, lossy: bool = False
 ) -> Comparison:
     """`verify`, which uses its arguments up. If `lossy`, one run measures, and any size passes."""
-    _check_inputs(original[0].graph, changed[0].graph, fed=feeds or ())
-    inputs = None if feeds else Inputs(changed[0].graph)
+    _check_inputs(original.proto.graph, changed.proto.graph, fed=feeds or ())
+    inputs = None if feeds else Inputs(changed.proto.graph)
     pair = _Pair(original, changed, lossy=lossy)
     if inputs is None:
         pair.run(feeds or {})
     elif (start := _first_accepted(pair, inputs)) is not None and not lossy:
         pair.run(inputs.feeds(start, wide=True))
         if start:
-            _climb(pair, inputs, start, bounds_in(original[0]) | bounds_in(changed[0]))
+            _climb(pair, inputs, start, bounds_in(original.proto) | bounds_in(changed.proto))
     if not pair.found.runs:
         raise ArenaError(
             f"cannot verify: onnxruntime does not run the input on these inputs: {pair.refusal}. "
@@ -139,10 +139,10 @@ class _Pair:
         self.found = Comparison()
         self.refusal = ""  # Why the original did not run, the first time.
         self._lossy = lossy
-        self._is_random = _seed(original[0]) | _seed(changed[0])
+        self._is_random = _seed(original.proto) | _seed(changed.proto)
         self._original = _session(original, "the input")
         self._changed = _session(changed, "the folded model")
-        self._inputs = {info.name for info in changed[0].graph.input}
+        self._inputs = {info.name for info in changed.proto.graph.input}
         before, self._outputs = ([v.name for v in m.graph.output] for m, _ in (original, changed))
         if before != self._outputs:
             raise ArenaError(f"verification failed: the outputs {before} became {self._outputs}")
@@ -184,7 +184,9 @@ class _Pair:
         if (expected.dtype, expected.shape) != (found.dtype, found.shape):
             return f"is {found.dtype}{[*found.shape]}, not {expected.dtype}{[*expected.shape]}"
         if expected.dtype.kind not in "fc":
-            return None if self._lossy or np.array_equal(expected, found) else "has other values"
+            changed = int(np.count_nonzero(expected != found))
+            self.found.changed_integers += changed
+            return "has other values" if changed and not self._lossy else None
         finite = np.isfinite(expected)
         if not np.array_equal(expected[~finite], found[~finite], equal_nan=True):
             return "has other infinities or NaNs"

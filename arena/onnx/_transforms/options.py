@@ -20,6 +20,7 @@ from arena._host.files import StrPath
 
 _Checked = TypeVar("_Checked")
 
+_NAMES_SHOWN = 12
 _CONFIG, _TENSORS, _PICKLED = (
     "adapter_config.json",
     "adapter_model.safetensors",
@@ -95,6 +96,13 @@ def whole_number(what: str, number: Any) -> int:
     if isinstance(number, bool | np.bool_) or not hasattr(number, "__index__"):
         raise TypeError(f"{what} must be a whole number, not {number!r}")
     return operator.index(number)
+
+
+def some_of(names: Iterable[str]) -> str:
+    """Names for a message, of which a long list shows the start."""
+    distinct = [*map(repr, dict.fromkeys(names))]
+    rest = len(distinct) - _NAMES_SHOWN
+    return (", ".join(distinct[:_NAMES_SHOWN]) or "none") + f" and {rest:,} more" * (rest > 0)
 
 
 def _folder(path: StrPath) -> Path:

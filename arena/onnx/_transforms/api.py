@@ -1,0 +1,72 @@
+"""The public calls: each runs one pass on an onnx_ir model."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING
+
+from numpy.typing import ArrayLike
+
+from arena._host.files import StrPath
+from arena._host.folding import FoldPolicy, FoldReport
+from arena.onnx._graph.editing import editing
+from arena.onnx._transforms.adapter import merge_program
+from arena.onnx._transforms.options import Options
+from arena.onnx._transforms.quantize import QuantizeReport, Settings, quantize_program
+from arena.onnx._transforms.specialize import specialize_program
+
+if TYPE_CHECKING:
+    import onnx_ir as ir
+
+__all__ = ["QuantizeReport", "merge_adapter", "quantize", "specialize"]
+
+
+def merge_adapter(model: ir.Model, path: StrPath, *, scale: float = 1.0) -> None:
+    """Add `scale` times the deltas of a LoRA folder that PEFT saved to the weights of `model`.
+
+    The sums stay lazy, over the mapped files. Merge before folding, which mixes other constants
+    into weights. Raises `FormatError` for an adapter that is more than deltas, such as DoRA, and
+    ValueError for a delta with no weight or with several. The model is then as it was.
+    """
+    with editing(model) as program:
+        merge_program(program, path, scale)
+
+
+def specialize(
+    model: ir.Model,
+    *,
+    dims: Mapping[str, int] | None = None,
+    shapes: Mapping[str, Iterable[int]] | None = None,
+    values: Mapping[str, ArrayLike] | None = None,
+    policy: FoldPolicy | None = None,
+) -> FoldReport:
+    """Fix inputs of `model` in place, fold it, and declare the shapes that its outputs now have.
+
+    `dims` gives lengths to named dimensions, `shapes` gives whole shapes to inputs, and `values`
+    turns inputs into constants. Raises ValueError for an unknown name, or for a length that the
+    model cannot run with. The model is then as it was. Costs what `fold` does.
+    """
+    options = Options.of(dims=dims, shapes=shapes, values=values)
+    with editing(model, policy) as program:
+        return specialize_program(program, options, policy)
+
+
+def quantize(
+    model: ir.Model,
+    bits: int,
+    *,
+    block: int = 32,
+    max_error: float | None = None,
+    skip: Iterable[str] = (),
+) -> QuantizeReport:
+    """Round the matrices and tables of `model` to 4 or 8 bits, in place, for onnxruntime.
+
+    Each `block` weights of a row share a scale. A weight whose relative RMS error passes
+    `max_error` is rolled back, tried at 8 bits, and then left. `skip` holds names or patterns
+    (`"*lm_head*"`) of weights or nodes to leave. If this raises, the model is as it was.
+
+    Reads each weight once for each trial, in constant memory. The codes stay lazy.
+    """
+    settings = Settings.of(bits, block, max_error, skip)
+    with editing(model) as program:
+        return quantize_program(program, settings)

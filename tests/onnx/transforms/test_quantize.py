@@ -1,0 +1,243 @@
+"""A quantised model computes what the float one would with onnxruntime's rounded weights."""
+
+import json
+
+import ml_dtypes
+import numpy as np
+import onnx
+import onnx_ir as ir
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+from onnx import TensorProto, helper
+
+import arena
+from arena.onnx import constants, quantize
+from tests.onnx.builders import (
+    FLOAT,
+    X,
+    dense,
+    model_of,
+    tensor,
+    weights,
+    weights_everywhere,
+    write,
+)
+from tests.onnx.transforms.support import onnxruntime_quantized, op_types, outputs, refused, rounded
+
+node, info = helper.make_node, helper.make_tensor_value_info
+IDS = {"ids": np.array([[0, 7, -1], [3, 3, 2]])}
+PRODUCT = [node("MatMul", ["x", "w"], ["y"], name="layer")]
+
+
+def graph(nodes, *, dtype=FLOAT, opset=21, **arrays):
+    ids = any("ids" in each.input for each in nodes)
+    inputs = [info("ids", TensorProto.INT64, ["b", "n"]) if ids else info("x", dtype, [None] * 2)]
+    tensors = [tensor(name, array) for name, array in arrays.items()]
+    proto = model_of(nodes, tensors, inputs, [info("y", dtype, None)])
+    proto.opset_import[0].version = opset
+    return proto
+
+
+def assert_near(found, expected, share=0.015):
+    """onnxruntime also rounds the activations, to 8 bits."""
+    assert_allclose(found, expected, atol=share * np.abs(expected).max())
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+@pytest.mark.parametrize(
+    "k, block, dtype",
+    [(64, 32, "f4"), (7, 32, "f4"), (101, 16, "f4"), (512, 256, "f4"), (96, 32, "f2")],
+)
+def test_codes_and_scales_are_onnxruntimes(load, bits, k, block, dtype):
+    w, x = weights(0, (k, 24)).astype(dtype), weights(1, (3, k)).astype(dtype)
+    model = load(graph(PRODUCT, dtype=helper.np_dtype_to_tensor_dtype(w.dtype), w=w))
+    (weight,) = quantize(model, bits, block=block).weights
+
+    (product,) = model.graph
+    assert (product.op_type, product.name) == ("MatMulNBits", "layer")
+    found = (value.const_value.numpy() for value in product.inputs[1:])
+    for ours, theirs in zip(found, onnxruntime_quantized(w.T, bits, block), strict=True):
+        assert_array_equal(ours, theirs, strict=True)
+    exact, near = w.astype("f8"), rounded(w.T, bits, block).T
+    error = np.linalg.norm(near - exact) / np.linalg.norm(exact)
+    assert weight[:3] == ("w", bits, pytest.approx(error, rel=1e-4))
+    assert_near(outputs(model, {"x": x})[0], x @ near)
+
+
+@pytest.mark.parametrize("bias", [None, (), (24,), (5, 1)])
+@pytest.mark.parametrize(
+    "attrs", [{}, {"transB": 1, "beta": 0.0}, {"transA": 1, "alpha": 0.5, "beta": -2.0}]
+)
+def test_gemm_keeps_its_options(load, attrs, bias):
+    rows, x = weights(0, (24, 40)), weights(1, (40, 5) if "transA" in attrs else (5, 40))
+    arrays = {} if bias is None else {"c": np.float32(weights(2, bias))}
+
+    def gemm(rows):
+        nodes = [node("Gemm", ["x", "w", *arrays], ["y"], **attrs)]
+        return graph(nodes, w=rows if "transB" in attrs else rows.T, **arrays)
+
+    model = load(gemm(rows))
+    quantize(model, 4)
+    assert "Gemm" not in op_types(model)
+    assert_near(outputs(model, {"x": x})[0], outputs(gemm(rounded(rows, 4)), {"x": x})[0])
+
+
+@pytest.mark.parametrize("bits, width, opset", [(4, 64, 21), (8, 50, 21), (4, 33, 9)])
+def test_a_table_of_any_width(load, bits, width, opset):
+    table = weights(0, (20, width))
+    model = load(graph([node("Gather", ["w", "ids"], ["y"])], opset=opset, w=table))
+    quantize(model, bits)
+    assert op_types(model)[0] == "GatherBlockQuantized"
+    assert_array_equal(outputs(model, IDS)[0], rounded(table, bits)[IDS["ids"]])
+
+
+@pytest.mark.parametrize("width", [64, 40])
+@pytest.mark.parametrize("head", ["transposed", "copied"])
+def test_a_tied_table_is_one_copy(load, head, width):
+    table = weights(0, (3000, width))
+    nodes = [node("Gather", ["w", "ids"], ["rows"]), node("MatMul", ["rows", "t"], ["y"])]
+    if head == "copied":
+        model = load(graph(nodes, w=table, t=table.T))
+    else:
+        model = load(graph([node("Transpose", ["w"], ["t"]), *nodes], w=table))
+    assert [weight.name for weight in quantize(model, 4).weights] == ["w"]
+    arena.onnx.fold(model)
+    assert [name for name, blob in constants(model).items() if blob.size > 9] == [
+        "w_Q4",
+        "w_scales",
+    ]
+    near = rounded(table, 4)
+    assert_near(outputs(model, IDS)[0], near[IDS["ids"]] @ near.T)
+
+
+def test_an_output_layer_that_differs_in_one_element_is_not_tied(load):
+    table = weights(0, (300, 64))
+    head = table.T.copy()
+    head[0, 0] = 9
+    nodes = [node("Gather", ["w", "ids"], ["rows"]), node("MatMul", ["rows", "t"], ["y"])]
+    assert len(quantize(load(graph(nodes, w=table, t=head)), 8).weights) == 2
+
+
+def test_a_weight_is_found_behind_a_cast_and_in_both_directions(load):
+    w = weights(0).astype("f2")
+    nodes = [
+        node("Cast", ["w"], ["wide"], to=FLOAT),
+        node("MatMul", ["x", "wide"], ["code"]),
+        node("Transpose", ["wide"], ["back"]),
+        node("MatMul", ["code", "back"], ["y"]),
+    ]
+    model = load(graph(nodes, w=w))
+    quantize(model, 4)
+    assert op_types(model) == ["MatMulNBits"] * 2
+    wide = w.astype("f4")
+    assert_near(outputs(model, X)[0], X["x"] @ rounded(wide.T, 4).T @ rounded(wide, 4).T)
+
+
+def test_weights_in_constants_branches_and_functions(load):
+    model = load(weights_everywhere())
+    assert [weight.bits for weight in quantize(model, 8).weights] == [8] * 5
+    proto = ir.to_proto(model)
+    onnx.checker.check_model(proto, full_check=True)
+    assert "MatMul" not in (*op_types(model), *(n.op_type for n in proto.functions[0].node))
+    for feeds in X, {"x": np.minimum(X["x"], 0)}:
+        assert_near(outputs(proto, feeds)[0], outputs(weights_everywhere(), feeds)[0], 0.04)
+
+
+def test_a_weight_that_fails_at_four_bits_gets_eight(load):
+    proto = dense(layers=3)
+    proto.graph.initializer[1].CopyFrom(tensor("w1", -np.abs(np.sign(weights(1)))))
+    report = quantize(load(proto), 4, max_error=0.01)
+    assert [weight.bits for weight in report.weights] == [8, 4, 8]
+    assert all(weight.error <= 0.01 for weight in report.weights)
+    assert report.bytes_after == 64 * 64 * 5 // 2 + 3 * 64 * 2 * 4
+
+
+def test_a_rejected_trial_leaves_no_byte_behind(ctx, load):
+    model = load(dense())
+    before, stats = ir.to_proto(model), ctx.stats()
+    report = quantize(model, 4, max_error=1e-4)
+    assert [(w.bits, 1e-4 < w.error < 0.01) for w in report.weights] == [(None, True)] * 2
+    assert ir.to_proto(model) == before
+    after = ctx.stats()
+    assert (after.live_blobs, after.live_bytes) == (stats.live_blobs, stats.live_bytes)
+
+    def added_blobs(bits, **options):
+        with ctx.speculate():
+            quantize(model.clone(), bits, **options)
+            return ctx.stats().live_blobs
+
+    assert added_blobs(4, max_error=0.01) == added_blobs(8)
+
+
+def spoilt(value):
+    w = weights(0)
+    w[63, 5] = value
+    return graph(PRODUCT, w=w)
+
+
+def with_default():
+    proto = graph(PRODUCT, w=weights(0))
+    proto.graph.input.append(info("w", FLOAT, [64, 64]))
+    return proto
+
+
+@pytest.mark.parametrize(
+    "proto, cause",
+    [
+        (spoilt(np.nan), "NaN"),
+        (spoilt(-np.inf), "infinity"),
+        (with_default(), "also an input"),
+        (graph(PRODUCT, dtype=TensorProto.DOUBLE, w=weights(0).astype("f8")), "float64"),
+        (graph(PRODUCT, dtype=16, w=weights(0).astype(ml_dtypes.bfloat16)), "bfloat16"),
+        (graph(PRODUCT, w=weights(0, (1, 9000))), "would grow"),
+        (graph([node("MatMul", ["w", "w"], ["y"], name="own")], w=weights(0)), "'own' needs it"),
+    ],
+)
+def test_what_is_left_is_reported(load, proto, cause):
+    model = load(proto)
+    report = quantize(model, 4)
+    assert [weight[:3] for weight in report.weights] == [("w", None, None)]
+    assert cause in report.weights[0].detail and cause in str(report)
+    assert json.loads(json.dumps(report.to_dict(), allow_nan=False))["weights"][0]["bits"] is None
+    assert op_types(model) == ["MatMul"] and list(model.opset_imports) == [""]
+
+
+@pytest.mark.parametrize("skip", ["w1", ["t1"], {"[tw]1"}, iter(["y"])])
+def test_skip_takes_names_and_patterns(load, skip):
+    assert [weight.bits for weight in quantize(load(dense()), 8, skip=skip).weights] == [8, None]
+
+
+@pytest.mark.parametrize(
+    "options, error, cause",
+    [
+        ({"bits": 3}, ValueError, "4 or 8"),
+        ({"bits": "4"}, TypeError, "whole number"),
+        ({"block": 48}, ValueError, "16, 32"),
+        ({"max_error": float("nan")}, ValueError, "0 or more"),
+        ({"max_error": "1%"}, TypeError, "a number"),
+        ({"skip": ["w2"]}, ValueError, "'w2'.*'w0', 'w1'"),
+        ({"skip": 3}, TypeError, "names"),
+    ],
+)
+def test_a_wrong_argument_changes_nothing(ctx, load, options, error, cause):
+    model = load(dense())
+    with refused(ctx, model, error, cause):
+        quantize(model, **{"bits": 4} | options)
+
+
+def test_a_second_time_finds_nothing_to_do(load):
+    model = load(dense())
+    quantize(model, 8)
+    assert quantize(model, 4).weights == []
+
+
+@pytest.mark.parametrize("k", [2048, 2047])
+def test_a_weight_larger_than_the_budget_is_streamed(tmp_path, k):
+    w = weights(0, (k, 2048))
+    with arena.Context(budget="4MiB") as ctx:
+        model = arena.onnx.load(ctx, write(graph(PRODUCT, w=w), tmp_path / "in.onnx"))
+        quantize(model, 8)
+        assert ctx.stats().live_bytes == 0
+        arena.onnx.save(model, tmp_path / "out.onnx")
+    codes = onnx.numpy_helper.to_array(onnx.load(tmp_path / "out.onnx").graph.initializer[0])
+    assert np.array_equal(codes, onnxruntime_quantized(w.T, 8)[0])
