@@ -14,11 +14,16 @@ import numpy as np
 from arena.onnx._graph.data import FLOATS, Data, type_of
 
 
+def converted(x: Data, dtype: Any) -> Data:
+    """`astype`, without a copy or a lazy step that does nothing."""
+    return x if x.dtype == dtype else x.astype(dtype)
+
+
 def unary(function: Callable[[Data], Data]) -> Callable[[Data], Data]:
     return lambda x: function(x)  # A ufunc would take a second input for its output.
 
 
-def _in_wide_floats(kernel: Callable[..., Data]) -> Callable[..., Data]:
+def in_wide_floats(kernel: Callable[..., Data]) -> Callable[..., Data]:
     """Compute in float32 at least, and round once."""
 
     @functools.wraps(kernel)
@@ -27,7 +32,8 @@ def _in_wide_floats(kernel: Callable[..., Data]) -> Callable[..., Data]:
         if type_of(dtype) not in FLOATS:
             return NotImplemented
         wide = np.float64 if dtype == np.float64 else np.float32
-        return kernel(*(x.astype(wide) for x in operands), **attributes).astype(dtype)
+        y = kernel(*(x if x is None else converted(x, wide) for x in operands), **attributes)
+        return converted(y, dtype)
 
     return widened
 
@@ -73,4 +79,4 @@ _KERNELS: dict[str, Callable[..., Data]] = {
     "Softsign": unary(lambda x: x / (1 + np.abs(x))),
     "Tan": unary(np.tan),
 }
-KERNELS = {name: _in_wide_floats(kernel) for name, kernel in _KERNELS.items()}
+KERNELS = {name: in_wide_floats(kernel) for name, kernel in _KERNELS.items()}

@@ -50,9 +50,15 @@ def _divide(a: Data, b: Data) -> Data:
     return (a - np.fmod(a, b)) // b  # Exact, so NumPy's floor and ONNX's truncation agree.
 
 
+def _fits_doubles(x: Data) -> bool:
+    return everywhere(lambda part: np.abs(part.astype(np.float64)) < 2**53, x)
+
+
 def _modulo(a: Data, b: Data, *, fmod: int = 0) -> Data:
     if _is_integer(a):
         _check_division(a, b)
+        if fmod and a.dtype.itemsize == 8 and not all(map(_fits_doubles, (a, b))):
+            return NotImplemented
     return np.fmod(a, b) if fmod else np.mod(a, b)
 
 
@@ -71,21 +77,25 @@ def _power(a: Data, b: Data) -> Data:
 
 
 def _clip(x: Data, min: Any = None, max: Any = None) -> Data:
-    limits = type_of(x.dtype)
+    limits = Type.FLOAT if x.dtype == np.float16 else type_of(x.dtype)  # As in onnxruntime.
     low = np.asarray(limits.min if min is None else min, x.dtype).reshape(())
     high = np.asarray(limits.max if max is None else max, x.dtype).reshape(())
+    if low != low or high != high:
+        raise ValueError("runtimes differ on a bound that is a NaN")
     return np.minimum(np.maximum(x, low), high)
 
 
 def _cast(x: Data, *, to: int, saturate: int = 1, round_mode: str = "up") -> Data:
     target = Type(to)
     dtype = target.numpy()
+    if target not in TYPES:
+        return NotImplemented  # These saturate or round.
     if type_of(x.dtype) in FLOATS and target.is_integer():
         low, high = target.min, target.max + 1
         whole = np.trunc(x.astype(np.float64))
         if not everywhere(lambda part: (part >= float(low)) & (part < float(high)), whole):
             raise ValueError(f"a value does not fit in {dtype}")
-    return x.astype(dtype) if target in TYPES else NotImplemented  # The rest saturate or round.
+    return x.astype(dtype)
 
 
 def _dequantize(x: Data, scale: Data, zero: Data = None, *, axis: int = 1) -> Data:
@@ -134,6 +144,8 @@ _BINARY: dict[str, Callable[[Data, Data], Data]] = {
     "Sub": np.subtract,
     "Xor": np.logical_xor,
 }
+# When they give integers, these first look at every element, for one that has no defined result.
+SCANNING = frozenset({"Cast", "Div", "Mod", "Pow"})
 KERNELS: dict[str, Callable[..., Data]] = {
     **{name: activations.unary(function) for name, function in _UNARY.items()},
     **{name: _binary(function) for name, function in _BINARY.items()},

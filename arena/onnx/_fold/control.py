@@ -22,6 +22,7 @@ Step: TypeAlias = Callable[[Op, Sequence[Data], "Frame"], list[Data]]
 Run: TypeAlias = Callable[[Body, Sequence[Data]], list[Data]]
 
 _MAX_CALL_DEPTH = 32
+_MOST_JOINED = 1 << 21  # Elements.
 
 
 class Frame:
@@ -73,10 +74,16 @@ def _whole(x: Data) -> Array:
     return read(x)
 
 
+def _all_whole(parts: Sequence[Data]) -> list[Array]:
+    if sum(part.size for part in parts) > _MOST_JOINED:
+        raise Refusal("work", "it joins too many elements")
+    return [*map(_whole, parts)]
+
+
 def _stack(parts: Sequence[Data], axis: int = 0) -> Array:
     if not parts:
         raise Refusal("undefined", "nothing tells the shape of a result of no iterations")
-    return np.stack([_whole(part) for part in parts], axis)
+    return np.stack(_all_whole(parts), axis)
 
 
 def _if(run: Run, op: Op, condition: Data) -> list[Data]:
@@ -176,9 +183,7 @@ def _split_to_sequence(x: Data, sizes: Data = None, *, axis: int = 0, keepdims: 
 
 
 def _concat_from_sequence(sequence: list[Data], *, axis: int, new_axis: int = 0) -> Array:
-    if sum(x.size for x in sequence) > SMALL * 256:
-        raise Refusal("work", "it joins too many elements")
-    return _stack(sequence, axis) if new_axis else np.concatenate([*map(_whole, sequence)], axis)
+    return _stack(sequence, axis) if new_axis else np.concatenate(_all_whole(sequence), axis)
 
 
 def _get_element(optional: Data) -> Data:

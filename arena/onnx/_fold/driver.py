@@ -127,7 +127,7 @@ def _run_passes(program: Program, evaluate: Evaluator, advance: Callable[[], Non
         if not again:
             break
     for body in program.bodies():
-        fuse(body, program.ctx, evaluate.judge)
+        fuse(body, evaluate)
         merge_constants(body, only_small=True)
     program.prune()
     separate_interfaces(program)

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import copy
-import functools
-import inspect
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -14,7 +12,9 @@ import numpy as np
 
 import arena
 from arena._host.folding import Judge, Refusal
-from arena.onnx._fold import arithmetic, control, cost, layout, libraries, reduction
+from arena.onnx._fold import arithmetic, control, cost, layout, libraries, reduction, scratch
+from arena.onnx._fold.kernels import Kernel, kernel_for
+from arena.onnx._fold.limits import Meter, Recipes
 from arena.onnx._fold.shapes import Facts, Inference
 from arena.onnx._graph.data import (
     BLOCK,
@@ -23,42 +23,60 @@ from arena.onnx._graph.data import (
     Data,
     Packed,
     Type,
-    bits_of,
     bytes_for,
     bytes_of,
     describe,
     is_finite,
+    is_float,
     is_tensor,
     literal,
     pack,
     read,
     row_blocks,
     to_blob,
+    type_of,
 )
 from arena.onnx._graph.ir import Body, Op, Value
+
+Memo = Callable[[arena.Blob], Array]
+Shapes = Sequence[tuple[int, ...]]
 
 # What the folder's own overheads are worth in steps, so that the limit bounds the time of a loop.
 _STEPS_PER_NODE = 1 << 17
 _STEPS_PER_LIBRARY_CALL = 1 << 21
 _STEPS_PER_KEPT_BYTE = 64
-_REFERENCE_SLOWNESS = 64
+_STEPS_PER_LAZY_STEP = 1 << 14
 
 # Memory for each byte of operands and results. The reference makes temporaries in wider types.
 _COPIES, _REFERENCE_COPIES = 2, 8
-_FREE_BYTES = 16 << 20
+
+# Each reader of a lazy result runs its whole recipe. So a long one with several readers is stored
+# if there is room, and a very long one must be.
+_LONG_RECIPE, _LONGEST_SHARED_RECIPE = 64, 256
+_MOST_LAZY_BYTES = 1 << 60
 
 _RESHAPES = ("Flatten", "Reshape", "Squeeze", "Unsqueeze")  # Packed bytes stay as they are.
+_INVALID = ArithmeticError, AttributeError, LookupError, TypeError, ValueError
 
 NON_FINITE = "finite operands give an infinity or a NaN"
 
 
 class Evaluator:
-    """Refuses whatever it cannot compute exactly and cheaply."""
+    """Refuses whatever it cannot compute exactly and cheaply.
 
-    def __init__(self, ctx: arena.Context, judge: Judge, inference: Inference) -> None:
+    `memo` reads each small answer that is drawn from a big blob, and may remember it by its recipe.
+    """
+
+    def __init__(
+        self, ctx: arena.Context, judge: Judge, inference: Inference, memo: Memo | None = None
+    ) -> None:
         self.ctx, self.judge, self.inference = ctx, judge, inference
-        self._top = ""
-        self._steps = self._stored = 0
+        self.memo, self._meter = memo or read, Meter(judge)
+        self._computed: set[Op] = set()
+        self.begin_expression()
+
+    def begin_expression(self) -> None:
+        self._recipes = Recipes()
 
     def __call__(self, op: Op, known: dict[Value, Data], stored: int = 0) -> list[Data]:
         """The results of `op`, which reads constants and values that are `known`.
@@ -66,39 +84,66 @@ class Evaluator:
         `stored` is the size of the constants that those were computed from. Results that are
         blobs have not been looked at, and may not be finite.
         """
-        self._top, self._steps, self._stored = op.type, 0, stored
+        self._meter.start(op.type, stored, is_repeat=op in self._computed)
         values = {v: known[v] if v.data is None else v.operand() for v in op.reads}
         operands = [value and values[value] for value in op.inputs]
         try:
-            return self._compute(op, operands, control.Frame(self._step, values, {}))
+            results = self._compute(op, operands, control.Frame(self._step, values, {}))
         except MemoryError as error:
             raise Refusal("memory", str(error) or "there is no memory for it") from None
-        except arena.ArenaError:
-            raise
-        except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
+        except _INVALID as error:
+            if isinstance(error, arena.FormatError | arena.StaleBlobError):
+                raise
             raise Refusal("undefined", str(error)) from None
+        self._computed.add(op)
+        return results
 
-    def _spend(self, steps: int) -> None:
-        self._steps += steps
-        self.judge.check_work(self._top, self._steps)
+    def tiny(self, op: Op) -> list[Data]:
+        """The same for a node with small constant operands, whose results are known to be tiny.
+
+        Most nodes that are folded are such, and nothing needs to be sized or counted for them.
+        """
+        operands: list[Data] = [value and value.operand() for value in op.inputs]
+        kernel = kernel_for(op, [value.dtype for value in op.inputs if value])
+        if kernel and len(op.outputs) == 1 and all(x is None or x.size for x in operands):
+            try:
+                y = kernel(*operands)
+            except _INVALID:
+                y = None
+            value = op.outputs[0]
+            if isinstance(y, np.ndarray | np.generic) and value:
+                is_right = y.shape == value.shape and type_of(y.dtype) == value.dtype
+                if is_right and (op.kind in layout.KERNELS or is_finite(y)):
+                    return [np.asarray(y)]
+        return self(op, {})
+
+    def is_finite(self, data: Data) -> bool:
+        """Whether `data` is free of infinities and NaNs."""
+        if isinstance(data, arena.Blob) and data.size and is_float(type_of(data.dtype)):
+            flags: Data = np.isfinite(data)
+            return bool(self.memo(flags.min()))
+        return is_finite(data)
 
     def _step(self, op: Op, operands: Sequence[Data], frame: control.Frame) -> list[Data]:
         """One node of a body."""
         self.judge.check_operator(op.type)
-        if op.kind == "DequantizeLinear" and not {op.type, self._top} & {*self.judge.policy.force}:
+        forced = self.judge.policy.force
+        if op.type == "DequantizeLinear" and not {op.type, self._meter.operator} & {*forced}:
             raise Refusal("quantised", "it dequantises a weight")
-        self._spend(_STEPS_PER_NODE)
-        results = self._compute(op, operands, frame)
+        self._meter.spend(_STEPS_PER_NODE)
+        results = self._compute(op, operands, frame, is_inner=True)
         kept = (x for x in results if is_tensor(x) and not getattr(x, "operands", None))
-        self._spend(_STEPS_PER_KEPT_BYTE * sum(map(bytes_of, kept)))
+        self._meter.spend(_STEPS_PER_KEPT_BYTE * sum(map(bytes_of, kept)))
         return results
 
-    def _compute(self, op: Op, operands: Sequence[Data], frame: control.Frame) -> list[Data]:
+    def _compute(
+        self, op: Op, operands: Sequence[Data], frame: control.Frame, *, is_inner: bool = False
+    ) -> list[Data]:
         kind = op.kind
         if op.callee or kind in control.FLOW:
 
             def run(body: Body, arguments: Sequence[Data]) -> list[Data]:
-                self._spend(_STEPS_PER_NODE)  # Even an empty body takes time.
+                self._meter.spend(_STEPS_PER_NODE)  # Even an empty body takes time.
                 return frame.run(body, arguments)
 
             every = (
@@ -106,53 +151,49 @@ class Evaluator:
             )
             return [every[index] for index, value in enumerate(op.outputs) if value]
         if kind in control.CONTAINERS:
-            return [self._settled(control.CONTAINERS[kind](*operands, **op.attrs))]
-        if kind == "Constant":
+            results = [control.CONTAINERS[kind](*operands, **op.attrs)]
+        elif kind == "Constant":
             [(name, given)] = op.attrs.items()
-            return [self._settled(literal(name, given))]
-        if not op.schema or op.bodies:
+            results = [literal(name, given)]
+        elif not op.schema or op.bodies:
             raise Refusal("unsupported", f"what {op.type} computes is not known")
-        if kind in ("Shape", "Size"):
+        elif kind in ("Shape", "Size"):
             shape = describe(operands[0])[1][op.attrs.get("start") : op.attrs.get("end")]
             return [np.array(shape if kind == "Shape" else math.prod(shape), np.int64)]
-        if any(value and x is None for value, x in zip(op.inputs, operands, strict=True)):
-            op = copy.copy(op)  # The call left out an argument that its function passes on.
-            op.inputs = [None if x is None else v for v, x in zip(op.inputs, operands, strict=True)]
-        if kind == "CastLike":
-            op = copy.copy(op)
-            op.rewrite("Cast", op.inputs[:1], **op.attrs, to=int(describe(operands[1])[0]))
-            operands = operands[:1]
-        return [self._settled(x) for x in self._compute_tensors(op, operands)]
+        else:
+            results = self._compute_tensors(*_as_called(op, operands))
+        return [
+            self._settled(x, operands, is_shared=is_inner or value.uses > 1)
+            for x, value in zip(results, op.results, strict=True)
+        ]
 
     def _compute_tensors(self, op: Op, operands: Sequence[Data]) -> list[Data]:
         inferred = self.inference.infer(op, [None if x is None else _known(x) for x in operands])
         facts = [pair for value, pair in zip(op.outputs, inferred, strict=True) if value]
         shapes: list[Any] = [s for _, s in facts if s is not None and frozenset not in map(type, s)]
-        tensors = [describe(x) for x in operands if x is not None]
         if len(shapes) < len(facts):
             self._check_unsized(op, facts)
         is_packed = op.kind in _RESHAPES and type(operands[0]) is Packed
         if is_packed and shapes and math.prod(shapes[0]) == operands[0].size:
             return [Packed(operands[0].blob, operands[0].dtype, shapes[0])]
+        given = [describe(x) for x in operands if x is not None]
+        tensors = given + [(t or Type.INT64, s) for (t, _), s in zip(facts, shapes, strict=False)]
         nbytes = sum(bytes_for(*pair) for pair in tensors)
-        nbytes += sum(
-            bytes_for(t or Type.INT64, s) for (t, _), s in zip(facts, shapes, strict=False)
-        )
-        is_big = any(math.prod(s) > SMALL for s in (*shapes, *(s for _, s in tensors)))
-        fits_blobs = all(t != Type.STRING and bits_of(t) >= 8 for t, _ in tensors)
+        if nbytes > _MOST_LAZY_BYTES:
+            raise Refusal("work", f"its tensors would have {nbytes:,} bytes")
+        # Code may loop over, or index, the other axes of an empty tensor.
+        self._meter.spell_out(sum(math.prod(filter(None, s)) for _, s in tensors if 0 in s))
 
-        kernel = _kernel(op, [dtype for dtype, _ in tensors])
+        kernel = kernel_for(op, [dtype for dtype, _ in given])
         results: Any = NotImplemented
-        if kernel and not is_big:
+        if kernel and all(math.prod(shape) <= SMALL for _, shape in tensors):
+            if op.kind in reduction.KERNELS:
+                self._meter.spend(cost.steps(op, operands, shapes))
             results = kernel(*map(_array, operands))
-        elif kernel and fits_blobs:
-            if op.kind in ("Concat", "Gather"):  # These may have to store their results.
-                self._check_inflation(nbytes)
-            if op.kind in arithmetic.KERNELS:
-                self._spend(sum(map(math.prod, shapes)))
+        elif kernel and all(t != Type.STRING and t.bitwidth >= 8 for t, _ in given):
+            self._afford_lazy(op, operands, facts[0][0], shapes, nbytes)
             results = kernel(to_blob(self.ctx, operands[0]), *operands[1:])
         if results is NotImplemented:
-            self._check_inflation(nbytes)
             results = self._compute_stored(op, operands, facts, shapes, nbytes, kernel)
         results = [*results] if isinstance(results, tuple | list) else [results]
 
@@ -161,7 +202,8 @@ class Evaluator:
             if dtype not in (None, got[0]) or (shape in shapes and shape != got[1]):
                 raise Refusal("undefined", "its result has not the type or shape that onnx infers")
         if op.kind not in layout.KERNELS:
-            _check_finite(op, operands, results, self.judge)
+            results = [self._read_if_small(x, operands) for x in results]
+            self._check_finite(op, operands, results)
         return list(results)
 
     def _check_unsized(self, op: Op, facts: Sequence[Facts]) -> None:
@@ -172,32 +214,40 @@ class Evaluator:
         if takes_sizes and op.type not in self.judge.policy.force:
             raise Refusal("unsupported", "the size of its result cannot be told beforehand")
 
-    def _check_inflation(self, nbytes: int) -> None:
-        """Refuse to spell out tensors that dwarf the constants they come from."""
-        limit = _FREE_BYTES + 4 * self._stored + 2 * self.judge.remaining
-        if nbytes > limit and self._top not in self.judge.policy.force:
-            raise Refusal(
-                "work", f"it goes through {nbytes:,} bytes for {self._stored:,} of constants"
-            )
+    def _afford_lazy(
+        self, op: Op, operands: Sequence[Data], dtype: Type | None, shapes: Shapes, nbytes: int
+    ) -> None:
+        """Only the part of a lazy result that is stored costs anything, with these exceptions."""
+        if op.kind in layout.KERNELS:
+            self._meter.spell_out(layout.index_bytes(op.kind, operands, shapes))
+        elif op.kind in reduction.KERNELS:
+            self._meter.spell_out(nbytes)
+            self._meter.spend(cost.steps(op, operands, shapes))
+        else:
+            if op.kind in arithmetic.SCANNING and dtype and dtype.is_integer():
+                self._meter.spell_out(nbytes)
+            self._meter.spend(sum(map(math.prod, shapes)))
 
     def _compute_stored(
         self,
         op: Op,
         operands: Sequence[Data],
         facts: Sequence[Facts],
-        shapes: Sequence[tuple[int, ...]],
+        shapes: Shapes,
         nbytes: int,
-        kernel: Callable[..., Data] | None,
+        kernel: Kernel | None,
     ) -> Sequence[Data]:
         """Compute what cannot be lazy, in blocks of rows if the operator allows it."""
-        steps = cost.steps(op, operands, shapes)
-        self._spend(steps + (_STEPS_PER_LIBRARY_CALL if op.type != self._top else 0))
-        if shapes and (reduced := reduction.streamed(op, operands, shapes[0])) is not None:
-            return [reduced]
-        if op.kind == "Range" and operands[0].dtype.kind == "i":
-            kernel = _range
         dtype = facts[0][0]
-        plain = dtype and dtype != Type.STRING and bits_of(dtype) >= 8
+        self._meter.spell_out(nbytes)
+        if not (kernel and op.kind in layout.KERNELS and op.kind != "Pad"):
+            extra = scratch.bytes_for(op, operands, shapes, gives_text=dtype == Type.STRING)
+            self._meter.spell_out(extra)
+            nbytes += extra
+        steps = cost.steps(op, operands, shapes)
+        is_inner = op.type != self._meter.operator
+        self._meter.spend(steps + _STEPS_PER_LIBRARY_CALL * is_inner)
+        plain = dtype and dtype != Type.STRING and dtype.bitwidth >= 8
         cut: list[int] = []
         if nbytes > 4 * BLOCK and len(facts) == len(shapes) == 1 and plain:
             cut = cost.cut_operands(op, operands, shapes[0])
@@ -216,22 +266,17 @@ class Evaluator:
                 block = [x[rows] if i in cut else x for i, x in enumerate(operands)]
                 size = shared + int((nbytes - shared) * share)
                 results = self._compute_whole(op, block, int(steps * share), size, None)
-                _check_finite(op, block, results, self.judge)
+                self._check_finite(op, block, results)
                 out[rows] = results[0]
 
         assert dtype
         return [self.ctx.build(shape, dtype.numpy(), fill)]
 
     def _compute_whole(
-        self,
-        op: Op,
-        operands: Sequence[Data],
-        steps: int,
-        nbytes: int,
-        kernel: Callable[..., Data] | None,
+        self, op: Op, operands: Sequence[Data], steps: int, nbytes: int, kernel: Kernel | None
     ) -> Sequence[Data]:
-        def afford_reference() -> None:
-            self._spend(steps if op.type in cost.VECTORISED else steps * _REFERENCE_SLOWNESS)
+        def afford_reference(slow_steps: int) -> None:
+            self._meter.spend(slow_steps)
             room.enter_context(self.ctx.reserve((_REFERENCE_COPIES - _COPIES) * nbytes))
 
         with contextlib.ExitStack() as room:
@@ -242,16 +287,58 @@ class Evaluator:
                 return libraries.compute(op, arrays, steps, afford_reference)
             return results if type(results) is tuple else [results]
 
-    def _settled(self, x: Data) -> Data:
-        """A result in the form that its size calls for."""
+    def _check_finite(self, op: Op, operands: Sequence[Data], results: Sequence[Data]) -> None:
+        arrays = [x for x in results if isinstance(x, np.ndarray | np.generic)]
+        if op.type in self.judge.policy.force or is_finite(arrays):
+            return
+        if any(x is not None and 0 in describe(x)[1] for x in operands):
+            return  # The largest of no numbers is defined to be an infinity.
+        given = [np.array([x for x in op.attrs.values() if type(x) is float]), *operands]
+        if all(x is None or (describe(x)[0] != Type.STRING and self.is_finite(x)) for x in given):
+            raise Refusal("non-finite", NON_FINITE)
+
+    def _read_if_small(self, x: Data, operands: Sequence[Data]) -> Data:
+        if not (isinstance(x, arena.Blob) and x.operands):
+            return x
+        recipe = self._recipes.note(x, operands)
+        if recipe.steps > _LONG_RECIPE:  # The core may have to compute one of its steps whole.
+            self._meter.spell_out(recipe.largest)
+        if x.size > SMALL:
+            return x
+        if (steps := min(recipe.steps, len(self._recipes))) > _LONG_RECIPE:
+            self._meter.spend(steps * _STEPS_PER_LAZY_STEP)
+        return self.memo(x)
+
+    def _settled(self, x: Data, operands: Sequence[Data], *, is_shared: bool) -> Data:
+        """A result in the form that its size, and the length of its recipe, call for."""
         if not is_tensor(x):
             return x
+        x = self._read_if_small(x, operands)
         dtype, shape = describe(x)
         if math.prod(shape) <= SMALL or dtype == Type.STRING:
             return read(x)
+        if isinstance(x, arena.Blob) and x.operands and is_shared:
+            steps = min(self._recipes.note(x, operands).steps, len(self._recipes))
+            try:
+                return x.materialize() if steps > _LONG_RECIPE else x
+            except arena.BudgetExceededError:
+                if steps > _LONGEST_SHARED_RECIPE:
+                    raise
         is_temporary = isinstance(x, np.ndarray) and 0 not in x.strides
         with self.ctx.reserve(x.nbytes) if is_temporary else contextlib.nullcontext():
-            return pack(self.ctx, x) if bits_of(dtype) < 8 else to_blob(self.ctx, x)
+            return pack(self.ctx, x) if dtype.bitwidth < 8 else to_blob(self.ctx, x)
+
+
+def _as_called(op: Op, operands: Sequence[Data]) -> tuple[Op, Sequence[Data]]:
+    """A node as the kernels and the libraries take it."""
+    if any(value and x is None for value, x in zip(op.inputs, operands, strict=True)):
+        op = copy.copy(op)  # The call left out an argument that its function passes on.
+        op.inputs = [None if x is None else v for v, x in zip(op.inputs, operands, strict=True)]
+    if op.kind == "CastLike":
+        op = copy.copy(op)
+        op.rewrite("Cast", op.inputs[:1], **op.attrs, to=int(describe(operands[1])[0]))
+        operands = operands[:1]
+    return op, operands
 
 
 def _array(x: Data) -> Array | None:
@@ -263,38 +350,3 @@ def _known(x: Data) -> Value:
     value.data = x
     value.dtype, value.shape = describe(x)
     return value
-
-
-def _range(start: Array, limit: Array, delta: Array) -> Array:
-    return np.arange(start.item(), limit.item(), delta.item(), dtype=start.dtype)
-
-
-def _check_finite(op: Op, operands: Sequence[Data], results: Sequence[Data], judge: Judge) -> None:
-    arrays = [x for x in results if isinstance(x, np.ndarray | np.generic)]
-    if op.type in judge.policy.force or is_finite(arrays):
-        return
-    if any(x is not None and 0 in describe(x)[1] for x in operands):
-        return  # The largest of no numbers is defined to be an infinity.
-    given = [np.array([x for x in op.attrs.values() if type(x) is float]), *operands]
-    if all(x is None or (describe(x)[0] != Type.STRING and is_finite(x)) for x in given):
-        raise Refusal("non-finite", NON_FINITE)
-
-
-def _kernel(op: Op, dtypes: Sequence[Type]) -> Callable[..., Data] | None:
-    """The folder's own kernel for `op`, with the attributes bound, if it knows them all."""
-    kernel = layout.KERNELS.get(op.kind)
-    if kernel is None and arithmetic.TYPES.issuperset(dtypes):
-        kernel = arithmetic.KERNELS.get(op.kind)
-    attrs = {name: value for name, value in op.attrs.items() if name != "consumed_inputs"}
-    if kernel is None or not attrs.keys() <= _parameters(kernel):
-        return None
-    if kernel is layout.split:
-        if None in op.outputs:
-            return None
-        attrs["num_outputs"] = len(op.outputs)
-    return functools.partial(kernel, **attrs)
-
-
-@functools.cache
-def _parameters(kernel: Callable[..., Data]) -> frozenset[str]:
-    return frozenset(inspect.signature(kernel).parameters)

@@ -1,197 +1,197 @@
 """Judges and computes constant expressions: pending nodes that are joined by what they read.
 
-A node alone cannot be judged. Each of three Slices of one weight would add to the model, and all
-three together add nothing. So an expression is first taken as folded in full; while it grows the
-model by too much, the node that is most to blame is put back, and its operands are stored in place
-of its results. All that goes by inferred sizes. Only then is anything computed, in a speculation
-that is rolled back if the values or their true sizes change the verdict.
+`_host.selection` chooses how much of one to fold, by inferred sizes. Only then is anything
+computed, in a speculation that is rolled back if the values or their true sizes change the verdict.
 """
 
 from __future__ import annotations
 
 import ctypes
-import heapq
 import math
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 import arena
 from arena._host.folding import Refusal
+from arena._host.selection import Selection, Step, ancestors, groups, select
 from arena.onnx._fold import layout
 from arena.onnx._fold.evaluate import NON_FINITE, Evaluator
-from arena.onnx._graph.data import Data, bits_of, bytes_of, describe, is_finite, is_float, is_tensor
+from arena.onnx._fold.opsets import can_hold
+from arena.onnx._graph.data import (
+    Data,
+    Type,
+    bytes_for,
+    bytes_of,
+    describe,
+    is_float,
+    is_tensor,
+    read,
+)
 from arena.onnx._graph.ir import TINY, Body, Op, Value
 
 _WEIGHT = 256  # A tensor of so many elements has a small type on purpose.
 _COLLECT_BYTES = 4 << 20
 
+# These give finite results for finite operands, so nobody needs to look.
+_ALWAYS_FINITE = frozenset(
+    {"Abs", "Ceil", "Floor", "Identity", "Max", "Min", "Neg", "ReduceMax", "ReduceMin", "Relu"}
+    | {"Round", "Sigmoid", "Sign", "Tanh", "Where", *layout.KERNELS}
+)
 
-def expressions(body: Body) -> Iterator[list[Op]]:
+
+def expressions(body: Body) -> list[list[Op]]:
     """The pending nodes of `body` in groups, each in running order."""
-    leaders: dict[object, object] = {}
 
-    def find(item: object) -> object:
-        while (leader := leaders.setdefault(item, item)) is not item:
-            leaders[item] = item = leaders[leader]
-        return item
+    def links(op: Op) -> list[Op | Value]:
+        return [v.producer or v for v in op.reads if v.producer or (v.nbytes or 0) > TINY]
 
-    pending = [op for op in body.ops if op.pending]
-    for op in pending:
-        for value in op.reads:
-            if value.producer or (value.nbytes or 0) > TINY:
-                leaders[find(value.producer or value)] = find(op)
-    groups: dict[object, list[Op]] = {}
-    for op in pending:
-        groups.setdefault(find(op), []).append(op)
-    return iter(groups.values())
+    return groups([op for op in body.ops if op.pending], links)
 
 
 class Expression:
     """One group of pending nodes, and the constants at its roots."""
 
     def __init__(self, ops: list[Op], evaluate: Evaluator, advance: Callable[[], None]) -> None:
-        self._ops, self._evaluate, self._advance = ops, evaluate, advance
+        self._evaluate, self._advance = evaluate, advance
         self._judge, self._ctx = evaluate.judge, evaluate.ctx
-        self._reads = Counter(value for op in ops for value in op.reads)
-        results = [value for op in ops for value in op.results]
-        self._roots = [value for value in self._reads if value.data is not None]
-        self._sizes = {value: value.nbytes or 0 for value in (*self._roots, *results)}
+        self._steps = {op: Step(op.type, op.reads, op.results) for op in ops}
+        reads = Counter(value for step in self._steps.values() for value in step.reads)
+        self._results = [value for step in self._steps.values() for value in step.results]
+        self._roots = [value for value in reads if value.data is not None]
+        self._sizes = {value: value.nbytes or 0 for value in (*self._roots, *self._results)}
+        self._unsized = {value for value in self._results if value.nbytes is None}
         # What a node outside the expression reads must be there afterwards.
-        self._wanted = [value for value in results if value.uses > self._reads[value]]
-        body = results[0].body
+        self._wanted = [value for value in self._results if value.uses > reads[value]]
+        self._body = body = self._results[0].body
         self._freed = {
             value
             for value in self._roots
-            if self._reads[value] == (value.uses if value.body is body else value.readers)
+            if reads[value] == (value.uses if value.body is body else value.readers)
         }
         self._not_tensors: set[Value] = set()
-        self._failed: dict[Op, Refusal] = {}
+        self._widens = False
+        self._barred = {
+            op: Refusal("quantised", "quantised weights stay quantised")
+            for op in ops
+            if _marks_quantisation(op) and op.type not in self._judge.policy.force
+        }
+        for op, step in self._steps.items():
+            if op.schema and not op.bodies and not self._unsized.isdisjoint(step.results):
+                self._estimate(op)
 
     def fold(self) -> bool:
         """Fold what pays. Returns whether another sweep could learn from the results."""
-        stored, left, growth = self._plan()
-        unsized = {value for value in self._sizes if value.nbytes is None}
-        while stored:
+        chosen = self._select()
+        while chosen.stored:
             with self._ctx.speculate() as checkpoint:
-                known = self._compute(stored)
-                planned = stored
-                stored, left, growth = self._plan()
-                if stored and stored.keys() <= planned.keys() & known.keys():
+                planned = chosen.stored.keys()
+                known, suspects = self._compute(chosen.stored)
+                chosen = self._select()
+                is_computed = chosen.stored and chosen.stored.keys() <= planned & known.keys()
+                if is_computed and self._stays_finite([*chosen.stored], known, suspects):
                     self._ctx.commit(checkpoint)
-                    for value in stored:
-                        value.become(known[value])
-                    self._judge.charge(growth)
                     break
-        for op in self._ops:
-            op.pending, op.refusal = False, left.get(op)
+            chosen = self._select()
+        for op in self._steps:
+            op.pending = False
+            op.refusal = self._refusal(op, chosen.left[op]) if op in chosen.left else None
+        for value in chosen.stored:
+            value.become(known[value])
+        self._judge.charge(chosen.growth if chosen.stored else 0)
+        for _ in self._steps:
             self._advance()
         return any(
-            value in unsized or self._sizes[value] <= TINY or value.is_captured for value in stored
+            value in self._unsized or self._sizes[value] <= TINY or value.is_captured
+            for value in chosen.stored
         )
 
-    def _weight(self, value: Value) -> int:
-        return size if (size := self._sizes[value]) > TINY else 0
+    def _estimate(self, op: Op) -> None:
+        """A shape that is not proven still keeps a huge result from being computed."""
+        facts = self._evaluate.inference.infer(op, op.inputs)
+        for value, (dtype, shape) in zip(op.outputs, facts, strict=False):
+            lengths = [d for d in shape or () if isinstance(d, int)]
+            if value and dtype and shape and len(lengths) == len(shape):
+                self._sizes[value] = bytes_for(dtype, lengths)
 
-    def _plan(self) -> tuple[dict[Value, None], dict[Op, Refusal | None], int]:
-        """The results to store, the nodes that stay, and the bytes by which the model grows."""
-        forced = self._judge.policy.force
-        blame, barred = self._survey()
-        stored: dict[Value, None] = {}
-        left: dict[Op, Refusal | None] = {}
-        freed = set(self._freed)
-        growth = -sum(map(self._weight, freed))
-        growth -= sum(self._weight(v) for op in self._ops if op.type in forced for v in op.results)
-        order = {op: index for index, op in enumerate(self._ops)}
-        queue: list[tuple[float, int]] = []
+    def _select(self) -> Selection[Op, Value]:
+        self._widens = self._widens_a_weight()
+        return select(
+            self._steps,
+            sizes={value: size if size > TINY else 0 for value, size in self._sizes.items()},
+            wanted=self._wanted,
+            freed=self._freed,
+            allowed=0 if self._widens else self._judge.remaining,
+            forced=self._judge.policy.force,
+            barred=self._barred,
+            unstorable={value for value in self._results if self._obstacle(value)},
+        )
 
-        def keep(value: Value) -> int:
-            """Make sure that a value is there at run time. Returns the bytes that this adds."""
-            op = value.producer
-            if value in freed:
-                freed.remove(value)
-            elif op is None or op in left or value in stored:
-                return 0
-            else:
-                stored[value] = None
-                must = op in barred or value in self._not_tensors
-                if must or (op.type not in forced and self._weight(value)):
-                    heapq.heappush(queue, (-math.inf if must else -blame[value], order[op]))
-            return self._weight(value)
+    def _obstacle(self, value: Value) -> str:
+        """Why a result cannot become a constant."""
+        if value in self._not_tensors:
+            return "a sequence or an optional cannot be stored"
+        if value.dtype and not can_hold(self._body, value.dtype):
+            return f"its graph or function has no Constant of type {value.dtype}"
+        return ""
 
-        growth += sum(map(keep, self._wanted))
-        widens = any(_widens(op) and op.type not in forced for op in self._ops)
-        allowed = 0 if widens else self._judge.remaining
-        while queue and (growth > allowed or queue[0][0] == -math.inf):
-            priority, index = heapq.heappop(queue)
-            op = self._ops[index]
-            if op in left:
-                continue
-            if op in barred:
-                left[op] = barred[op]
-            elif priority == -math.inf:
-                left[op] = Refusal("unsupported", "a sequence or an optional cannot be stored")
-            elif widens:
-                left[op] = Refusal("quantised", "a weight would be stored in a wider type")
-            else:
-                left[op] = self._judge.too_big(growth)
-            for value in op.results:
-                if value in stored:
-                    del stored[value]
-                    growth -= self._weight(value)
-            growth += sum(map(keep, op.reads))
-        return stored, left, growth
+    def _refusal(self, op: Op, growth: int | None) -> Refusal | None:
+        if op in self._barred:
+            return self._barred[op]
+        if growth is None:
+            obstacle = next(filter(None, map(self._obstacle, op.results)), None)
+            return Refusal("unsupported", obstacle) if obstacle else None
+        if self._widens:
+            return Refusal("quantised", "a weight would be stored in a wider type")
+        return self._judge.too_big(growth)
 
-    def _survey(self) -> tuple[dict[Value, float], dict[Op, Refusal | None]]:
-        """By how much each result outweighs its share of the roots; and what cannot be folded."""
-        share: dict[Value, float] = {value: self._weight(value) for value in self._freed}
-        barred: dict[Op, Refusal | None] = {}
-        for op in self._ops:
-            reads, results = op.reads, op.results
-            total = sum(share.get(value, 0) / self._reads[value] for value in reads)
-            share.update((value, total / len(results)) for value in results)
-            if any(value.producer in barred for value in reads):
-                barred[op] = None
-            elif op in self._failed:
-                barred[op] = self._failed[op]
-            elif _marks_quantisation(op) and op.type not in self._judge.policy.force:
-                barred[op] = Refusal("quantised", "quantised weights stay quantised")
-        return {value: self._sizes[value] - part for value, part in share.items()}, barred
+    def _widens_a_weight(self) -> bool:
+        """Whether a node gives a weight a wider type than the one that the model stores it in."""
+        stored_bits = {v: v.dtype.bitwidth for v in self._roots if v.dtype and _is_weight(v)}
+        for op, step in self._steps.items():
+            if behind := [stored_bits[value] for value in step.reads if value in stored_bits]:
+                stored_bits.update(dict.fromkeys(step.results, min(behind)))
+                dtype, is_forced = step.results[0].dtype, op.type in self._judge.policy.force
+                if _widens(op) and dtype and dtype.bitwidth > min(behind) and not is_forced:
+                    return True
+        return False
 
-    def _compute(self, wanted: dict[Value, None]) -> dict[Value, Data]:
-        """The values of `wanted`, but for those that fail. Intermediates are freed on the way."""
-        ops = self._ancestors(list(wanted))
-        remaining = Counter(value for op in ops for value in op.reads)
+    def _compute(self, wanted: dict[Value, None]) -> tuple[dict[Value, Data], set[Op]]:
+        """The values of `wanted`, but for those that fail; and the lazy nodes that may overflow.
+
+        Intermediates are freed on the way.
+        """
+        ops = ancestors(self._steps, wanted)
+        remaining = Counter(value for op in ops for value in self._steps[op].reads)
         stored_bytes = sum(self._sizes[value] for value in self._roots)
         known: dict[Value, Data] = {}
-        unchecked: set[Op] = set()  # Lazy arithmetic, whose results nobody has seen.
+        suspects: set[Op] = set()
         garbage = 0
+        self._evaluate.begin_expression()
         for op in ops:
-            reads = op.reads
+            _, reads, values = self._steps[op]
             if all(value.data is not None or value in known for value in reads):
                 try:
                     results = self._evaluate(op, known, stored_bytes)
                 except Refusal as refusal:
                     # Without the traceback, whose frames hold the operands.
-                    self._failed[op] = Refusal(refusal.reason, refusal.detail)
+                    self._barred[op] = Refusal(refusal.reason, refusal.detail)
                 else:
-                    for value, data in zip(op.results, results, strict=True):
+                    for value, data in zip(values, results, strict=True):
                         known[value] = data
                         self._learn(value, data)
                         if _is_stored_blob(data):
                             garbage += self._sizes[value]
                     if self._may_overflow(op, known):
-                        unchecked.add(op)
+                        suspects.add(op)
             for value in reads:
                 remaining[value] -= 1
                 if not remaining[value] and value not in wanted:
                     known.pop(value, None)
             if garbage >= _COLLECT_BYTES:
-                self._ctx.gc(list(known.values()))
+                self._ctx.gc(_blobs_in([*known.values()]))
                 _trim_heap()
                 garbage = 0
-        if unchecked:
-            self._check_finite([value for value in wanted if value in known], known, unchecked)
-        return known
+        return known, suspects
 
     def _learn(self, value: Value, data: Data) -> None:
         if is_tensor(data):
@@ -201,35 +201,31 @@ class Expression:
             self._not_tensors.add(value)
 
     def _may_overflow(self, op: Op, known: dict[Value, Data]) -> bool:
-        if (
-            op.kind in layout.KERNELS
-            or op.kind == "Identity"
-            or op.type in self._judge.policy.force
-        ):
+        if op.kind in _ALWAYS_FINITE or op.type in self._judge.policy.force:
+            return False
+        if op.kind == "Cast" and op.result.dtype == Type.FLOAT and op.reads[0].dtype != Type.DOUBLE:
             return False
         return any(is_float(v.dtype) and getattr(known[v], "operands", None) for v in op.results)
 
-    def _check_finite(
+    def _stays_finite(
         self, values: list[Value], known: dict[Value, Data], suspects: set[Op]
-    ) -> None:
-        """Stream once through each result of lazy arithmetic."""
+    ) -> bool:
+        """Stream once through each result of lazy arithmetic, and bar what spoils one."""
+        if not suspects:
+            return True
+        is_finite = self._evaluate.is_finite
         tainted = set(suspects)
-        for op in self._ops:
-            if any(value.producer in tainted for value in op.reads):
+        for op, step in self._steps.items():
+            if any(value.producer in tainted for value in step.reads):
                 tainted.add(op)
         bad = [v for v in values if v.producer in tainted and not is_finite(known[v])]
-        ops = self._ancestors(bad)
+        ops = ancestors(self._steps, bad)
         roots = {value for op in ops for value in op.reads if value.data is not None}
-        fills = [op.attrs.get("value") for op in ops if op.kind == "ConstantOfShape"]
-        if all(is_finite(value.data) for value in roots) and is_finite(fills):
-            self._failed |= {op: Refusal("non-finite", NON_FINITE) for op in ops if op in suspects}
-
-    def _ancestors(self, values: list[Value]) -> list[Op]:
-        needed = {value.producer for value in values}
-        for op in reversed(self._ops):
-            if op in needed:
-                needed.update(value.producer for value in op.reads)
-        return [op for op in self._ops if op in needed]
+        fills = [op.attrs.get("value", 0.0) for op in ops if op.kind in ("ConstantOfShape", "Pad")]
+        if not bad or not all(map(is_finite, [*(v.data for v in roots), *map(read, fills)])):
+            return True
+        self._barred |= {op: Refusal("non-finite", NON_FINITE) for op in ops if op in suspects}
+        return False
 
 
 def _trim_heap() -> None:
@@ -238,24 +234,35 @@ def _trim_heap() -> None:
         trim(0)
 
 
+def _blobs_in(data: Data) -> list[arena.Blob]:
+    if type(data) is list:
+        return [blob for item in data for blob in _blobs_in(item)]
+    blob = getattr(data, "blob", data)
+    return [blob] if isinstance(blob, arena.Blob) else []
+
+
 def _is_stored_blob(data: Data) -> bool:
     blob = getattr(data, "blob", data)
     return isinstance(blob, arena.Blob) and not blob.operands
 
 
+def _is_weight(value: Value) -> bool:
+    return math.prod(value.static_shape or ()) >= _WEIGHT
+
+
 def _marks_quantisation(op: Op) -> bool:
     """Runtimes look for this node in front of an operator, to run that in integers."""
-    return op.kind == "DequantizeLinear" and (_widens(op) or op.result.uses > op.result.is_output)
+    return op.type == "DequantizeLinear" and (_widens(op) or op.result.uses > op.result.is_output)
 
 
 def _widens(op: Op) -> bool:
-    """Whether it gives a weight a wider type. Integers of 32 bits are indices, not weights."""
-    if op.kind not in ("Cast", "CastLike", "DequantizeLinear"):
+    """Whether it gives a big tensor a wider type. Integers of 32 bits are indices, not weights."""
+    if op.type not in ("Cast", "CastLike", "DequantizeLinear") or not op.reads:
         return False
     x, y = op.reads[0], op.result
-    if not (x.dtype and y.dtype) or x.dtype == x.dtype.BOOL:
+    if not (x.dtype and y.dtype) or x.dtype == Type.BOOL:
         return False
-    if not (is_float(y.dtype) or (y.dtype.is_integer() and bits_of(x.dtype) < 32)):
+    if not (is_float(y.dtype) or (y.dtype.is_integer() and x.dtype.bitwidth < 32)):
         return False
-    is_wider = op.kind == "DequantizeLinear" or bits_of(y.dtype) > bits_of(x.dtype)
-    return is_wider and math.prod(x.static_shape or ()) >= _WEIGHT
+    is_wider = op.type == "DequantizeLinear" or y.dtype.bitwidth > x.dtype.bitwidth
+    return is_wider and _is_weight(x)

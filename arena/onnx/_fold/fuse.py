@@ -8,23 +8,30 @@ import numpy as np
 
 import arena
 from arena._host.folding import Judge, Refusal
+from arena.onnx._fold.evaluate import Evaluator
+from arena.onnx._fold.opsets import can_hold, can_write
 from arena.onnx._fold.rules import absorb_transposes
 from arena.onnx._fold.shapes import broadcast
-from arena.onnx._graph.data import FLOATS, Array, Data, Type, bytes_of, is_finite, read, to_blob
+from arena.onnx._graph.data import FLOATS, Array, Data, bytes_of, is_finite, read, to_blob
 from arena.onnx._graph.ir import TINY, Body, Op, Value
 
 _LAYERS = ("Conv", "ConvTranspose", "Gemm")
 _AFFINE = ("BatchNormalization", "Add", "Div", "Mul", "Sub")
 _MAX_BIAS = 1 << 20  # Elements. Gemm's may be a whole matrix, which is not worth reading.
+_LEAST_HALF = 2.0**-12  # If the largest weight is below this, most are subnormal and lose digits.
+
+# For each fused weight, the one it came from and the whole factor, so that recipes stay short.
+_Originals = dict[Value, tuple[Data, Array]]
 
 
-def fuse(body: Body, ctx: arena.Context, judge: Judge) -> None:
+def fuse(body: Body, evaluate: Evaluator) -> None:
     """Needs the counts of uses, and keeps those of weights and layers' results up to date."""
     kept = []
+    originals: _Originals = {}
     for op in body.ops:
         op.update_inputs()
         try:
-            if op.kind in _AFFINE and _fused(op, ctx, judge):
+            if op.kind in _AFFINE and _fused(op, evaluate, originals):
                 op.refusal = None
                 continue
         except arena.BudgetExceededError as error:
@@ -41,7 +48,8 @@ def would_fuse(op: Op) -> list[Value]:
     return [*layer.reads[1:], *op.reads[1:]] if layer and layer.kind in _LAYERS else []
 
 
-def _fused(op: Op, ctx: arena.Context, judge: Judge) -> bool:
+def _fused(op: Op, evaluate: Evaluator, originals: _Originals) -> bool:
+    ctx, judge = evaluate.ctx, evaluate.judge
     variable = [value for value in op.reads if value.data is None]
     if len(variable) != 1 or None in op.inputs or op.outputs[0] is None:
         return False
@@ -49,16 +57,19 @@ def _fused(op: Op, ctx: arena.Context, judge: Judge) -> bool:
     layer = x.producer
     if layer is None or layer.refusal or x.body is not op.result.body:
         return False
+    if op.is_sharded or layer.is_sharded or any(v.is_annotated for v in (*layer.reads[1:], x)):
+        return False  # What is said of these values would no longer be true.
     if layer.kind == "MatMul":
+        if not _may_become_gemm(layer, judge):
+            return False
         if op.kind != "BatchNormalization":
             return _became_gemm(layer, op, parameters, judge)
-        is_gemm = layer.opset >= 7 and all(len(value.shape or ()) == 2 for value in layer.reads)
-        if not is_gemm or x.dtype != Type.FLOAT or "Gemm" in judge.policy.skip:
-            return False
     elif layer.kind not in _LAYERS or (layer.kind == "Gemm" and layer.opset < 7):
         return False
     weight, bias = layer.input(1), layer.input(2)
     if weight is None or weight.data is None or weight.dtype not in FLOATS:
+        return False
+    if 0 in weight.data.shape or not can_hold(x.body, weight.dtype):
         return False
     if bias and (bias.data is None or bias.data.size > _MAX_BIAS):
         return False
@@ -86,9 +97,13 @@ def _fused(op: Op, ctx: arena.Context, judge: Judge) -> bool:
     judge.check_growth(op.type, growth)
 
     with ctx.speculate() as checkpoint:
-        new_weight = None if scale is None else _scaled(layer, weight.operand(), scale)
-        if not (is_finite(new_bias) and (scale is None or _stays_finite(new_weight, scale))):
-            raise Refusal("non-finite", f"the fused weights would not be finite in {dtype}")
+        if not is_finite(new_bias):
+            raise Refusal("non-finite", f"the fused bias would not be finite in {dtype}")
+        if scale is not None:
+            original, factor = originals.get(weight) or (weight.operand(), 1.0)
+            scale = scale * factor
+            new_weight = _scaled(layer, original, scale)
+            _check_range(new_weight, float(np.abs(scale).max()), evaluate)
         if new_bias is not None and new_bias.nbytes > 1 << 16:
             new_bias = to_blob(ctx, new_bias)
         ctx.commit(checkpoint)
@@ -97,7 +112,11 @@ def _fused(op: Op, ctx: arena.Context, judge: Judge) -> bool:
     for value in replaced:
         value.readers -= 1
         value.copies = max(1, value.copies - 1)
-    inputs = [layer.inputs[0], weight if new_weight is None else _new(x.body, new_weight, weight)]
+    if scale is not None:
+        weight = _new(x.body, new_weight, weight)
+        weight.is_scaled = True
+        originals[weight] = original, scale
+    inputs = [layer.inputs[0], weight]
     if new_bias is not None:
         inputs.append(_new(x.body, new_bias, bias or parameters[min(1, len(parameters) - 1)]))
     layer.inputs = inputs
@@ -127,7 +146,7 @@ def _channels(layer: Op, shape: tuple[int, ...]) -> int:
     if layer.type in ("Gemm", "MatMul"):
         return shape[0 if layer.attrs.get("transB") else 1] if len(shape) == 2 else 0
     groups: int = layer.attrs.get("group", 1)
-    if len(shape) < 3 or groups < 1 or shape[0] % groups or 0 in shape:
+    if len(shape) < 3 or groups < 1 or shape[0] % groups:
         return 0
     return shape[0] if layer.type == "Conv" else shape[1] * groups
 
@@ -178,22 +197,35 @@ def _scaled(layer: Op, weight: Data, scale: Array) -> Data:
     return product if product.shape == shape else product.reshape(shape)
 
 
-def _stays_finite(scaled: Data, scale: Array) -> bool:
-    """A big weight is read only if one below 2**111 could overflow: no network has a larger."""
-    is_safe = scaled.dtype != np.float16 and np.abs(scale).max() <= 2**16
-    return bool(is_safe and isinstance(scaled, arena.Blob)) or is_finite(scaled)
+def _check_range(scaled: Data, factor: float, evaluate: Evaluator) -> None:
+    """Refuse a weight that has left the range of its type. `factor` is its largest scale."""
+    is_blob, is_half = isinstance(scaled, arena.Blob), scaled.dtype == np.float16
+    if is_blob and not is_half and factor <= 2**16:
+        return  # Only a weight above 2**111 could overflow, and no network has one.
+    largest = np.abs(scaled).max()
+    largest = float(evaluate.memo(largest) if is_blob else largest)
+    if not np.isfinite(largest):
+        raise Refusal("non-finite", f"the fused weights would not be finite in {scaled.dtype}")
+    if is_half and 0 < factor < 1 and largest < _LEAST_HALF:
+        raise Refusal("unsupported", "the fused weights would be too small for float16")
+
+
+def _may_become_gemm(product: Op, judge: Judge) -> bool:
+    if product.opset < 7 or any(len(value.shape or ()) != 2 for value in product.reads):
+        return False
+    return (
+        can_write("Gemm", product.opset, product.result.dtype) and "Gemm" not in judge.policy.skip
+    )
 
 
 def _became_gemm(product: Op, op: Op, parameters: list[Value], judge: Judge) -> bool:
     """A product of two matrices and the bias that is added to it are one Gemm."""
     x = product.result
-    if op.kind != "Add" or op.opset < 7 or x.uses > 1 or len(parameters) != 1:
-        return False
-    if any(len(value.shape or ()) != 2 for value in product.reads) or x.dtype != Type.FLOAT:
+    if op.kind != "Add" or x.uses > 1 or len(parameters) != 1 or parameters[0].dtype != x.dtype:
         return False
     if not x.shape or broadcast([x.shape, parameters[0].shape]) != x.shape:
         return False
-    if {"MatMul", "Add", "Gemm"} & {*judge.policy.skip}:
+    if {"MatMul", "Add"} & {*judge.policy.skip}:
         return False
     if any(v.producer and v.producer.type == "DequantizeLinear" for v in product.reads):
         return False  # Runtimes know a quantised MatMul better than a quantised Gemm.

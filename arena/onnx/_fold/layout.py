@@ -8,18 +8,22 @@ that it leaves to the libraries, and raises ValueError or IndexError for an inva
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 import arena
-from arena.onnx._graph.data import SMALL, Array, Data, read, row_blocks, to_blob
+from arena.onnx._graph.data import Array, Data, read, to_blob
+
+_MOST_INTEGERS = 1 << 16
 
 
 def ints(given: Any) -> list[int]:
     """An attribute or an input as a flat list."""
+    if getattr(given, "size", 0) > _MOST_INTEGERS:
+        raise ValueError(f"{given.size:,} integers are no shape, axes or lengths")
     flat: list[int] = read(given).reshape(-1).tolist()
     return flat
 
@@ -114,9 +118,10 @@ def _depth_to_space(x: Data, *, blocksize: int, mode: str = "DCR") -> Data:
     return x.reshape((n, c // b**2, h * b, w * b))
 
 
-def _space_to_depth(x: Data, *, blocksize: int) -> Data:
+def _space_to_depth(x: Data, *, blocksize: int, mode: str = "DCR") -> Data:
     (n, c, h, w), b = x.shape, blocksize
-    x = x.reshape((n, c, h // b, b, w // b, b)).transpose(0, 3, 5, 1, 2, 4)
+    order = (0, 3, 5, 1, 2, 4) if mode == "DCR" else (0, 1, 3, 5, 2, 4)
+    x = x.reshape((n, c, h // b, b, w // b, b)).transpose(*order)
     return x.reshape((n, c * b * b, h // b, w // b))
 
 
@@ -132,59 +137,72 @@ def _trilu(x: Data, k: Any = 0, *, upper: int = 1) -> Data:
 
 
 def _gather(x: Data, indices: Data, *, axis: int = 0) -> Data:
+    if indices.dtype.kind != "i":
+        raise ValueError("its indices are not integers")
     axis = normalize_axis_index(axis, x.ndim)
-    length, shape = x.shape[axis], (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :])
-    if indices.size > SMALL * 64 and isinstance(indices, arena.Blob):
-        return NotImplemented
-    wanted = read(indices).reshape(-1).astype(np.int64)
-    if wanted.size and not -length <= wanted.min() <= wanted.max() < length:
-        raise IndexError(f"an index is outside a length of {length}")
-    if not isinstance(x, arena.Blob):
-        return x.take(wanted, axis).reshape(shape)
-
-    wanted[wanted < 0] += length
-    steps = np.unique(np.diff(wanted)).tolist() or [1]
-    if wanted.size and len(steps) == 1 and steps[0]:
-        run = x[_along(axis, slice(int(wanted[0]), None, steps[0]))]
-        return run[_along(axis, slice(wanted.size))].reshape(shape)
-
-    def fill(out: Array) -> None:
-        out = out.reshape(*x.shape[:axis], wanted.size, *x.shape[axis + 1 :])
-        for rows in row_blocks(x.shape[0], x.nbytes):
-            if axis:
-                out[rows] = read(x[rows]).take(wanted, axis)
-            elif (here := (rows.start <= wanted) & (wanted < rows.stop)).any():
-                out[here] = read(x[rows])[wanted[here] - rows.start]
-
-    return x.context.build(shape, x.dtype, fill)
+    if indices.ndim:
+        return x.take(indices, axis)
+    return x[_along(axis, read(indices).item())]  # `take` would give a scalar, not an array.
 
 
 def _concat(*parts: Data, axis: int = 1) -> Data:
     first = parts[0]
-    if not isinstance(first, arena.Blob):
-        return np.concatenate(parts, axis)
-    axis = normalize_axis_index(axis, first.ndim)
-    before, after = first.shape[:axis], first.shape[axis + 1 :]
-    shape = (*before, sum(part.shape[axis] for part in parts), *after)
-    ctx = first.context
-    if len(parts) <= 4 and all(part.shape == first.shape for part in parts):
-        # A few equal parts, such as queries, keys and values, are a choice along a new axis.
-        which = np.arange(len(parts)).reshape(-1, *[1] * (len(after) + 1))
-        layers: list[Data] = [to_blob(ctx, part)[_along(axis, None)] for part in parts]
-        joined = layers[0]
-        for index, part in enumerate(layers[1:], 1):
-            joined = np.where(which == index, part, joined)
-        return joined.reshape(shape)
+    if any(part.dtype != first.dtype for part in parts):
+        raise ValueError("its parts have different types")
+    if isinstance(first, arena.Blob):
+        return arena.concatenate([to_blob(first.context, part) for part in parts], axis)
+    return np.concatenate(parts, axis)
 
-    def fill(out: Array) -> None:
-        done = 0
-        for part in parts:
-            place = out[_along(axis, slice(done, done + part.shape[axis]))]
-            for rows in row_blocks(part.shape[0], part.nbytes):
-                place[rows] = read(part[rows])
-            done += part.shape[axis]
 
-    return ctx.build(shape, first.dtype, fill)
+def _pad(
+    x: Data, pads: Any, value: Any = None, axes: Any = None, *, mode: str = "constant"
+) -> Data:
+    pads = ints(pads)
+    axes = normalize_axis_tuple(range(x.ndim) if axes is None else ints(axes), x.ndim)
+    if x.dtype == object or not (x.size and x.ndim) or len(pads) != 2 * len(axes):
+        return NotImplemented
+    given = dict(zip(axes, zip(pads, pads[len(axes) :], strict=False), strict=True))
+    widths = [given.get(axis, (0, 0)) for axis in range(x.ndim)]
+    if mode != "constant":
+        return _pad_with_own_elements(x, widths, mode)
+    if min(pads, default=0) < 0:
+        cuts = [(max(0, -a), d + min(0, b)) for (a, b), d in zip(widths, x.shape, strict=True)]
+        if any(start >= end for start, end in cuts):
+            return NotImplemented
+        x = x[tuple(slice(*cut) for cut in cuts)]
+        widths = [(max(0, before), max(0, after)) for before, after in widths]
+    fill = np.zeros((), x.dtype) if value is None else read(value).astype(x.dtype).reshape(())
+    if isinstance(x, arena.Blob):
+        return x.pad(widths, fill[()])
+    return np.pad(x, widths, constant_values=fill)
+
+
+def _pad_with_own_elements(x: Data, widths: list[tuple[int, int]], mode: Any) -> Data:
+    # Runtimes differ on a cut, and on a reflection or a wrap that is as long as its axis.
+    is_plain = (0 <= n < length for pair, length in zip(widths, x.shape, strict=True) for n in pair)
+    if mode not in ("edge", "reflect", "wrap") or not all(is_plain):
+        return NotImplemented
+    for axis, pair in enumerate(widths):
+        if any(pair):
+            x = x.take(np.pad(np.arange(x.shape[axis]), pair, mode), axis)
+    return x
+
+
+def _range(start: Data, limit: Data, delta: Data) -> Data:
+    if start.dtype.kind != "i":
+        return NotImplemented
+    return np.arange(*(read(x).item() for x in (start, limit, delta)), dtype=start.dtype)
+
+
+def index_bytes(kind: str, operands: Sequence[Data], results: Sequence[tuple[int, ...]]) -> int:
+    """What a kernel holds or scans at once, even though its result is lazy."""
+    if kind == "Gather":
+        return int(operands[1].nbytes)
+    if kind == "Pad" and results:
+        return 8 * sum(d for d, old in zip(results[0], operands[0].shape, strict=True) if d != old)
+    if kind == "Range" and results:
+        return 8 * sum(results[0])
+    return 16 * sum(operands[0].shape[-2:]) if kind == "Trilu" else 0
 
 
 KERNELS: dict[str, Callable[..., Data]] = {
@@ -194,6 +212,8 @@ KERNELS: dict[str, Callable[..., Data]] = {
     "Expand": _expand,
     "Flatten": _flatten,
     "Gather": _gather,
+    "Pad": _pad,
+    "Range": _range,
     "Reshape": _reshape,
     "Slice": _slice,
     "SpaceToDepth": _space_to_depth,

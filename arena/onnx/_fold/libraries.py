@@ -1,8 +1,8 @@
 """The long tail of operators, computed by onnxruntime and by onnx's reference implementation.
 
-Each has faults of its own, so on small operands both run, and the node is left if they differ.
-On big ones, for which the reference is too slow, onnxruntime computes alone. Both are imported
-only when a node needs them.
+onnxruntime is the witness wherever it has the kernel. Each has faults of its own, so on small
+operands both run, and the node is left if they differ. The reference is believed alone only where
+it is known to follow the node's opset. Both are imported only when a node needs them.
 """
 
 from __future__ import annotations
@@ -15,11 +15,27 @@ from typing import Any
 import numpy as np
 import onnx
 
+from arena._host import one_node
 from arena._host.folding import Refusal
 from arena.onnx._graph.data import FLOATS, Array, Type, encoded, is_float, type_of
-from arena.onnx._graph.ir import Op, node_proto
+from arena.onnx._graph.ir import Op, node_proto, schema_of
 
-_CHECKED_STEPS = 1 << 16
+_Feeds = dict[str, Array]
+
+# The most steps for which the reference checks onnxruntime, by its own count and as it takes them.
+_CHECKED_STEPS, _CHECKED_REFERENCE_STEPS = 1 << 16, 1 << 26
+
+# The reference computes these in whole arrays, and those an element at a time.
+_VECTORISED = frozenset(
+    {"Cast", "DequantizeLinear", "Gemm", "MatMul", "QuantizeLinear"}
+    | {f"Reduce{kind}" for kind in ("L1", "L2", "Max", "Mean", "Min", "Prod", "Sum", "SumSquare")}
+)
+_LOOPED = frozenset(
+    {"AveragePool", "Col2Im", "ConvTranspose", "DeformConv", "GatherND", "GridSample", "LpPool"}
+    | {"MaxPool", "MaxUnpool", "MelWeightMatrix", "NegativeLogLikelihoodLoss", "NonMaxSuppression"}
+    | {"Resize", "RoiAlign", "Scatter", "ScatterElements", "ScatterND", "SoftmaxCrossEntropyLoss"}
+    | {"StringNormalizer", "TensorScatter", "TfIdfVectorizer"}
+)
 
 # The reference gives these operators their latest meaning, which began with this opset.
 _REFERENCE_SINCE = {
@@ -29,44 +45,114 @@ _REFERENCE_SINCE = {
     "Resize": 11,
     "RoiAlign": 16,
 }
+_OLDEST_FOLLOWED = 11  # It follows no definition that had been replaced by this opset.
+
+# It takes integers through floats for these, and the schema does not say how to round.
+_ROUNDING = frozenset(
+    {"Erf", "Gemm", "GridSample", "Pow", "Resize", "Shrink", "Upsample"}
+    | {f"Reduce{kind}" for kind in ("L2", "LogSum", "LogSumExp", "Mean")}
+)
+_WITHOUT_INFINITY = (Type.FLOAT8E4M3FNUZ, Type.FLOAT8E5M2FNUZ)
 _TOLERANCE = {Type.FLOAT16: 4e-3, Type.BFLOAT16: 3e-2}
 
 
 def compute(
-    op: Op, operands: Sequence[Array | None], steps: int, afford_reference: Callable[[], None]
+    op: Op, operands: Sequence[Array | None], steps: int, afford_reference: Callable[[int], None]
 ) -> list[Array]:
-    """The results that `op` names. `afford_reference` may refuse the slow way."""
+    """The results that `op` names. `afford_reference(steps)` may refuse the slow way."""
     try:
         node = node_proto(op)
         feeds = {f"i{i}": _decoded(x) for i, x in enumerate(operands) if x is not None}
     except (KeyError, TypeError, ValueError) as error:
         raise Refusal("unsupported", f"its attributes or strings are unusual: {error}") from None
+    _check_defined(op, feeds)
     runtime = _run_onnxruntime(op, node, feeds)
-    if runtime is not None and steps > _CHECKED_STEPS and not _is_disputed(op, feeds):
+    slow_steps = steps * _slowness(op)
+    is_cheap = steps <= _CHECKED_STEPS and slow_steps <= _CHECKED_REFERENCE_STEPS
+    if runtime and not (is_cheap or _is_disputed(op, feeds)):
         return runtime
-    if runtime is None or steps > _CHECKED_STEPS:
-        afford_reference()
+    if not (runtime and is_cheap):
+        afford_reference(slow_steps)
+    witness = runtime or _run_in_float32(op, node, feeds)
+    if not (witness or _reference_follows_schema(op, feeds)):
+        raise Refusal("unsupported", "onnxruntime lacks it, and onnx.reference is not exact for it")
     reference = _run_reference(op, node, feeds)
     if reference is None:
         if runtime is None:
             raise Refusal("unsupported", "neither onnxruntime nor onnx.reference computes it")
         return runtime
-    witness = runtime or _run_in_float32(op, node, feeds)
     if witness and not all(map(_agree, reference, witness)):
         raise Refusal("undefined", "onnxruntime and onnx.reference give different results")
     return reference
 
 
-def _is_disputed(op: Op, feeds: dict[str, Array]) -> bool:
+def _slowness(op: Op) -> int:
+    return 1 if op.type in _VECTORISED else 1 << 13 if op.domain or op.type in _LOOPED else 64
+
+
+def _check_defined(op: Op, feeds: _Feeds) -> None:
+    """Refuse what both libraries would get wrong, or never finish."""
+    if op.type in ("Cast", "QuantizeLinear") and op.opset < 24:
+        x = feeds["i0"]
+        if _target(op, feeds) in _WITHOUT_INFINITY and x.dtype != object and np.isinf(x).any():
+            raise Refusal(
+                "undefined", "its opset makes a NaN of an infinity, and later ones do not"
+            )
+    if op.type.startswith("TreeEnsemble") and not _is_forest(op.attrs):
+        raise Refusal("unsupported", "its nodes are not trees with parents before children")
+
+
+def _target(op: Op, feeds: _Feeds) -> int:
+    """The type that a Cast or a QuantizeLinear gives."""
+    given: int = op.attrs.get("to") or op.attrs.get("output_dtype") or Type.UINT8
+    return type_of(feeds["i2"].dtype) if "i2" in feeds else given
+
+
+def _is_forest(attrs: dict[str, Any]) -> bool:
+    modes = attrs.get("nodes_modes", ())
+    edges = []
+    for side in "true", "false":
+        children = attrs.get(f"nodes_{side}nodeids", ())
+        parents = attrs.get("nodes_nodeids", range(len(children)))
+        trees = attrs.get("nodes_treeids", [0] * len(children))
+        ends = attrs.get(f"nodes_{side}leafs") or [mode in ("LEAF", b"LEAF") for mode in modes]
+        edges += [
+            edge for *edge, end in zip(trees, parents, children, ends, strict=True) if not end
+        ]
+    is_ordered = all(parent < child for _, parent, child in edges)
+    return is_ordered and len({(tree, child) for tree, _, child in edges}) == len(edges)
+
+
+def _is_disputed(op: Op, feeds: _Feeds) -> bool:
     """Where onnxruntime is known to depart from the specification, it is always checked."""
     integers = [x for x in feeds.values() if x.dtype.kind in "iu" and x.size]
     if op.type.startswith("Reduce") and feeds["i0"].dtype.kind in "iu":
         return True  # It accumulates integers in doubles, and saturates where others wrap.
     if any(x.itemsize == 8 and max(int(x.max()), -int(x.min())) > 2**53 for x in integers):
         return True  # Other operators, too, go through doubles.
+    if op.type == "Cast":  # It rounds to an integer of under 8 bits, where others truncate.
+        return Type(op.attrs["to"]).bitwidth < 8
     if op.type == "Attention":
         return bool(op.attrs.get("is_causal"))
     return op.type == "AveragePool" and bool(op.attrs.get("ceil_mode") or "dilations" in op.attrs)
+
+
+def _reference_follows_schema(op: Op, feeds: _Feeds) -> bool:
+    assert op.schema
+    if not op.domain and op.opset < _OLDEST_FOLLOWED:
+        later = schema_of(op.type, "", _OLDEST_FOLLOWED)
+        if not later or later.since_version != op.schema.since_version or later.deprecated:
+            return False
+    if op.type in _ROUNDING:
+        return not type_of(feeds["i0"].dtype).is_integer()
+    if op.type == "QuantizeLinear":
+        # It saturates only what fits in 32 bits, and gives a float8 no zero point.
+        x, scale = (np.abs(feeds[name].astype(np.float64)) for name in ("i0", "i1"))
+        target = Type(_target(op, feeds))
+        if target.is_integer():
+            return bool(x.max(initial=0) < 2**30 * scale.min(initial=np.inf))
+        return target.bitwidth < 8 or "i2" not in feeds or not feeds["i2"].astype(np.float32).any()
+    return True
 
 
 def _decoded(x: Array) -> Array:
@@ -81,50 +167,34 @@ def _arrays(results: Sequence[Any]) -> list[Array] | None:
     return [encoded(np.asarray(x)) if x.dtype.kind in "OSU" else np.asarray(x) for x in results]
 
 
-def _model(op: Op, node: onnx.NodeProto, feeds: dict[str, Array]) -> onnx.ModelProto:
+def _model(
+    op: Op, node: onnx.NodeProto, feeds: _Feeds, constants: Sequence[onnx.TensorProto] = ()
+) -> onnx.ModelProto:
     assert op.schema
     describe = onnx.helper.make_tensor_value_info
     inputs = [describe(name, type_of(x.dtype), x.shape) for name, x in feeds.items()]
-    outputs = [onnx.ValueInfoProto(name=name) for name in node.output if name]
     # The oldest opset in which it means the same is the likeliest to be implemented.
     opsets = {"": 13, op.domain: min(op.opset, max(op.schema.since_version, 7))}
-    return onnx.helper.make_model(
-        onnx.helper.make_graph([node], "node", inputs, outputs),
-        opset_imports=[onnx.helper.make_opsetid(*pair) for pair in opsets.items()],
-        ir_version=10,
-    )
+    return one_node.model(node, inputs, opsets.items(), constants)
 
 
-def _run_onnxruntime(op: Op, node: onnx.NodeProto, feeds: dict[str, Array]) -> list[Array] | None:
+def _run_onnxruntime(op: Op, node: onnx.NodeProto, feeds: _Feeds) -> list[Array] | None:
     """None if it lacks the operator or a type."""
-    import onnxruntime
-
-    if any(x.dtype.isbuiltin != 1 for x in feeds.values()):
-        return None
-    options = onnxruntime.SessionOptions()
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    options.intra_op_num_threads = 1
-    options.enable_cpu_mem_arena = False
-    options.log_severity_level = 4
+    numbers = {name: x for name, x in feeds.items() if x.dtype != object}
+    strings = [onnx.numpy_helper.from_array(x, n) for n, x in feeds.items() if n not in numbers]
     try:
-        model = _model(op, node, feeds).SerializeToString()
-        session = onnxruntime.InferenceSession(
-            model, options, providers=["CPUExecutionProvider"], enable_fallback=False
-        )
-    except Exception:  # Its errors share no base class.
-        return None
-    exotic = ("float8", "float6", "float4", "int4", "int2", "bfloat16")
-    if any(name in output.type for output in session.get_outputs() for name in exotic):
+        session = one_node.session(_model(op, node, numbers, strings))
+    except one_node.errors():
         return None
     try:
-        return _arrays(session.run(None, feeds))
-    except Exception as error:
+        return _arrays(one_node.run(session, numbers))
+    except one_node.errors() as error:
         cause = str(error).rpartition("Status Message: ")[2].strip().partition("\n")[0]
         cause = re.sub(r"^/\S+:\d+ .*\) (const )?(\[with .*?\] )?", "", cause)  # Its C++ source.
         raise Refusal("undefined", f"onnxruntime fails on it: {cause}") from None
 
 
-def _run_in_float32(op: Op, node: onnx.NodeProto, feeds: dict[str, Array]) -> list[Array] | None:
+def _run_in_float32(op: Op, node: onnx.NodeProto, feeds: _Feeds) -> list[Array] | None:
     """A second opinion for the floats that onnxruntime lacks."""
     others = {name for name, x in feeds.items() if type_of(x.dtype) in FLOATS - {Type.FLOAT}}
     if not others or "Cast" in op.type or "Quantize" in op.type:
@@ -132,11 +202,13 @@ def _run_in_float32(op: Op, node: onnx.NodeProto, feeds: dict[str, Array]) -> li
     return _run_onnxruntime(op, node, feeds | {n: feeds[n].astype(np.float32) for n in others})
 
 
-def _run_reference(op: Op, node: onnx.NodeProto, feeds: dict[str, Array]) -> list[Array] | None:
-    from onnx.reference import ReferenceEvaluator
-
+def _run_reference(op: Op, node: onnx.NodeProto, feeds: _Feeds) -> list[Array] | None:
     if not op.domain and op.opset < _REFERENCE_SINCE.get(op.type, 0):
         return None
+    if op.type == "RegexFullMatch":  # Python's patterns are not RE2's, and can take for ever.
+        return None
+    from onnx.reference import ReferenceEvaluator
+
     try:
         with warnings.catch_warnings(action="ignore"):
             copies = {name: x.copy() for name, x in feeds.items()}  # Some write to their inputs.

@@ -1,6 +1,7 @@
 """Exact rewrites of nodes that stay, or that turn out to do nothing.
 
 A rule returns the value that the node's first result equals, or None. It may rewrite the node.
+Rules go by `Op.kind`, so they never meet a definition that is newer than they are.
 """
 
 from __future__ import annotations
@@ -11,19 +12,21 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from arena.onnx._fold.arithmetic import TYPES
+from arena.onnx._fold.opsets import can_hold, can_write
 from arena.onnx._fold.shapes import entries
 from arena.onnx._graph.data import FLOATS, Array, Type, is_float
-from arena.onnx._graph.ir import Dim, Op, Value
+from arena.onnx._graph.ir import Dim, Op, Value, kind_of
 
 Constant: TypeAlias = Callable[[Array], Value]
 Rule: TypeAlias = Callable[[Op, Value, Constant], Value | None]
 
 
 def _made_by(value: Value, *kinds: str) -> Op | None:
+    """The node that gives `value`, if it is of these kinds and a reader may go around it."""
     op = value.producer
-    return (
-        op if op and op.kind in kinds and not (op.pending or op.refusal or op.is_skipped) else None
-    )
+    if not op or op.kind not in kinds or op.pending or op.refusal or op.is_skipped:
+        return None
+    return None if value.is_annotated or op.is_sharded else op
 
 
 def _keeps_shape(op: Op, x: Value) -> bool:
@@ -62,7 +65,7 @@ def _holds(wide: Type | None, narrow: Type | None) -> bool:
 
 def _cast_like(op: Op, x: Value, constant: Constant) -> Value | None:
     like = op.input(1)
-    if like is None or like.dtype is None:
+    if like is None or like.dtype is None or not kind_of("Cast", "", op.opset):
         return None
     op.rewrite("Cast", [x], **op.attrs, to=int(like.dtype))
     return _cast(op, x, constant)
@@ -78,10 +81,11 @@ def _neutral(element: float, *, commutes: bool) -> Rule:
     def rule(op: Op, x: Value, constant: Constant) -> Value | None:
         y = op.input(1)
         for kept, other in [(x, y), (y, x)][: 1 + commutes]:
-            if kept and other and other.is_small and other.dtype != Type.STRING:
-                fits = other.shape == () or _keeps_shape(op, kept)
+            if not (kept and other and other.is_small) or other.dtype == Type.STRING:
+                continue
+            if other.shape == () or _keeps_shape(op, kept):
                 array = other.operand()
-                if fits and array.tobytes() == np.full_like(array, element).tobytes():
+                if array.tobytes() == np.array(element).astype(array.dtype).tobytes() * array.size:
                     return kept
         return None
 
@@ -136,7 +140,7 @@ def _reshape(op: Op, x: Value, constant: Constant) -> Value | None:
         return None
     if shape.data is None:
         target = _literal_shape(wanted, x.shape or (), exact=bool(op.attrs.get("allowzero")))
-        if target is None:
+        if target is None or not can_hold(op.result.body, Type.INT64):
             return None
         shape, wanted = constant(target), target.tolist()
         op.rewrite("Reshape", [x, shape])
@@ -174,7 +178,10 @@ def _transpose(op: Op, x: Value, constant: Constant) -> Value | None:
     if x.shape and op.opset >= 5 and x.data is None and not (x.producer and x.producer.pending):
         moved = [axis for axis in perm if x.shape[axis] != 1]
         target = _literal_shape([x.shape[axis] for axis in perm], x.shape, exact=True)
-        if moved == sorted(moved) and target is not None:
+        is_allowed = can_write("Reshape", op.opset, x.dtype) and can_hold(
+            op.result.body, Type.INT64
+        )
+        if moved == sorted(moved) and target is not None and is_allowed:
             op.rewrite("Reshape", [x, constant(target)])
             return _reshape(op, x, constant)
     return None
@@ -186,14 +193,16 @@ def absorb_transposes(op: Op, *_: object) -> None:
         factor = op.input(index)
         first = factor and _made_by(factor, "Transpose")
         if first and _permutation(first) == [1, 0]:
-            op.inputs[index] = first.reads[0].current()
-            op.rewrite("Gemm", op.inputs, **op.attrs | {flag: int(not op.attrs.get(flag))})
+            inputs = [*op.inputs[:index], first.reads[0].current(), *op.inputs[index + 1 :]]
+            op.rewrite("Gemm", inputs, **op.attrs | {flag: int(not op.attrs.get(flag))})
 
 
 def _conv(op: Op, x: Value, constant: Constant) -> Value | None:
     """Zeros that a Pad puts around the image become the convolution's own padding."""
     pad = _made_by(x, "Pad")
     if not pad or pad.input(3) or op.attrs.get("auto_pad", "NOTSET") != "NOTSET":
+        return None
+    if 0 in (pad.reads[0].shape or ()):
         return None
     pads: Any = pad.attrs.get("pads") or entries(pad.input(1)) or [None]
     fill, rank = pad.input(2), len(pads) // 2

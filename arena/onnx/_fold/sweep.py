@@ -15,6 +15,7 @@ from arena.onnx._fold.calls import annotate_call
 from arena.onnx._fold.content import content_of
 from arena.onnx._fold.evaluate import Evaluator
 from arena.onnx._fold.merge import merge_constants, small_key
+from arena.onnx._fold.opsets import can_hold, can_write
 from arena.onnx._fold.rules import RULES
 from arena.onnx._graph.data import Array, Type
 from arena.onnx._graph.ir import TINY, Body, Op, Reference, Value, attribute_key
@@ -25,7 +26,7 @@ class Sweep:
 
     def __init__(self, body: Body, evaluate: Evaluator, advance: Callable[[], None]) -> None:
         self._body, self._evaluate, self._advance = body, evaluate, advance
-        self._judge = evaluate.judge
+        self._judge, self._skipped = evaluate.judge, evaluate.judge.policy.skip
         self._tiny: dict[Hashable, Value] = {}
         self._contents: dict[Hashable, Value] = {}
         self._ops: dict[Hashable, Op] = {}
@@ -41,7 +42,7 @@ class Sweep:
             op = to_do.pop()
             op.update_inputs()
             op.pending = False
-            if branch := self._taken_branch(op):
+            if op.kind == "If" and (branch := self._taken_branch(op)):
                 to_do += self._inline(op, branch)[::-1]
             elif self._stays(op):
                 body.ops.append(op)
@@ -49,20 +50,29 @@ class Sweep:
                 self._advance()
 
     def _stays(self, op: Op) -> bool:
-        for inner in op.bodies:
-            Sweep(inner, self._evaluate, self._advance).run()
-        op.captures = [value.current() for value in op.captures]
+        if op.bodies:
+            for inner in op.bodies:
+                Sweep(inner, self._evaluate, self._advance).run()
+            op.captures = [value.current() for value in op.captures]
+        is_skipped = op.is_skipped = op.type in self._skipped
+        # A repeat needs no inference. But a rule may drop a node, and leave its other results out.
+        is_single, inputs = len(op.outputs) == 1, op.inputs
+        if is_single and not is_skipped and self._repeats(op):
+            return False
         self._evaluate.inference.annotate(op)
         if op.callee:
             annotate_call(op, self._evaluate.inference)
-        op.is_skipped = op.type in self._judge.policy.skip
         if not any(op.outputs):
             return True
-        if not op.is_skipped and (self._simplified(op) or self._repeats(op)):
-            return False
-        if all(map(self._is_constant, op.reads)):
-            return not self._folded(op)
-        return op.is_skipped or not self._is_known_shape(op)
+        if not is_skipped:
+            if op.kind in RULES and self._simplified(op):
+                return False
+            if not (is_single and op.inputs is inputs) and self._repeats(op):
+                return False
+        for value in op.reads if op.bodies else op.inputs:
+            if value and value.data is None and not self._is_constant(value):
+                return is_skipped or not self._is_known_shape(op)
+        return not self._folded(op)
 
     def _is_constant(self, value: Value) -> bool:
         producer = value.producer
@@ -82,26 +92,29 @@ class Sweep:
         return value.current()
 
     def _simplified(self, op: Op) -> bool:
-        rule, x, result = RULES.get(op.kind), op.input(0), op.outputs[0]
-        if not (rule and x and result) or any(value.uses for value in op.results[1:]):
+        x, result = op.input(0), op.outputs[0]
+        if not (x and result) or op.is_sharded:
             return False
-        same = rule(op, x, self._constant)
+        if len(op.outputs) > 1 and any(value.uses for value in op.results[1:]):
+            return False
+        same = RULES[op.kind](op, x, self._constant)
         if same is None:
             return False
         if result.can_yield_to(same):
             result.yield_to(same)
             return True
-        if len(op.outputs) == 1 and op.type != "Identity" and self._is_constant(same):
+        may_fold = len(op.outputs) == 1 and op.type != "Identity" and self._is_constant(same)
+        if may_fold and can_write("Identity", op.opset, same.dtype):
             op.rewrite("Identity", [same])
         return False
 
     def _repeats(self, op: Op) -> bool:
         """Merge `op` into an earlier node that computes the same."""
-        if op.bodies or op.is_random or op.is_foreign:
+        if op.bodies or op.is_unknown:
             return False
         key = op.type, op.domain, op.callee, attribute_key(op), *op.inputs, *map(bool, op.outputs)
         first = self._ops.setdefault(key, op)
-        if first is op:
+        if first is op or op.is_random or op.is_foreign or op.is_sharded or first.is_sharded:
             return False
         pairs = [(a, b.current()) for a, b in zip(op.results, first.results, strict=True)]
         if not all(old.can_yield_to(new) for old, new in pairs):
@@ -125,18 +138,25 @@ class Sweep:
                 )
             if not op.schema and Reference in map(type, op.attrs.values()):
                 return False  # It differs from call to call.
-            sizes = [None if v.dtype == Type.STRING else v.nbytes for v in op.results]
-            is_tiny = all(size is not None and size <= TINY for size in sizes)
-            is_plain = not (op.bodies or op.callee or op.type == "DequantizeLinear")
-            if not (is_tiny and is_plain and all(value.is_small for value in op.reads)):
+            if not self._is_tiny(op):
                 op.pending = True
                 return False
-            for value, array in zip(op.results, self._evaluate(op, {}), strict=True):
+            for value, array in zip(op.results, self._evaluate.tiny(op), strict=True):
                 self._store(value, array)
         except Refusal as refusal:
             op.refusal = refusal
             return False
         return True
+
+    def _is_tiny(self, op: Op) -> bool:
+        """Whether a constant node is plain, cheap, and gives only what weighs less than it does."""
+        if op.bodies or op.callee or op.type == "DequantizeLinear":
+            return False
+        for value in op.results:
+            size = None if value.dtype == Type.STRING else value.nbytes
+            if size is None or size > TINY or not can_hold(self._body, value.dtype):
+                return False
+        return all(value.is_small for value in op.inputs if value)
 
     def _is_known_shape(self, op: Op) -> bool:
         """Replace a shape tensor that is known in full, or that equals an earlier one."""
@@ -145,7 +165,7 @@ class Sweep:
             return False
         value, items = op.result, content.reshape(-1).tolist()
         assert value.dtype
-        if all(isinstance(item, int) for item in items):
+        if all(isinstance(item, int) for item in items) and can_hold(self._body, value.dtype):
             self._store(value, content.astype(value.dtype.numpy()))
             return True
         value.content = content
@@ -159,12 +179,21 @@ class Sweep:
 
     def _taken_branch(self, op: Op) -> Body | None:
         condition = op.input(0)
-        if op.kind != "If" or "If" in self._judge.policy.skip:
+        if "If" in self._skipped:
             return None
         if not (condition and condition.is_small and condition.operand().size == 1):
             return None
         branch = op.attrs.get("then_branch" if condition.operand().item() else "else_branch")
-        return branch if branch and len(branch.outputs) == len(op.outputs) else None
+        return branch if branch and self._can_inline(op, branch) else None
+
+    def _can_inline(self, op: Op, branch: Body) -> bool:
+        if branch.inputs or len(branch.outputs) != len(op.outputs):
+            return False
+        if not all(can_hold(self._body, value.dtype) for value in branch.constants):
+            return False
+        # An output may need an Identity, which took sequences one opset later than If did.
+        pairs = zip(branch.outputs, op.outputs, strict=True)
+        return op.opset != 13 or all(a.dtype or b.dtype for a, b in pairs if b and b.is_output)
 
     def _inline(self, op: Op, branch: Body) -> list[Op]:
         """The nodes that take the place of an If."""

@@ -91,6 +91,13 @@ def test_float16_with_no_variance_gains_no_infinity(fold, weight, fused, width):
     assert np.isfinite(folded["w"]).all()
 
 
+@pytest.mark.parametrize("width", [4, 80])
+def test_float16_weights_are_not_scaled_until_they_vanish(fold, width):
+    text = f"(float16[2,{width}] x) => (float16[2,{width}] y) {{ a = Gemm(x, w)  y = Div(a, k) }}"
+    half = model(text, w=normal(width, width, dtype="f2") / 100, k=np.float16(60000))
+    assert fold(half).left == [("Div", "unsupported")]
+
+
 @pytest.mark.parametrize("shape", [(4,), (4, 1), (4, 4, 4), (2, 4, 1, 1), (1, 1, 4, 1, 1)])
 def test_a_factor_that_is_not_per_channel_is_not_fused(fold, shape):
     result = ",".join(map(str, np.broadcast_shapes(shape, (1, 4, 4, 4))))

@@ -173,7 +173,7 @@ def test_the_report_reads_as_text_and_as_json(fold):
     ("options", "error"),
     [
         ({"allowance": -1}, ValueError),
-        ({"allowance": "1MiB"}, TypeError),
+        ({"allowance": 1.5}, TypeError),
         ({"work": 1.5}, TypeError),
         ({"skip": [1]}, TypeError),
         ({"skip": ["Add"], "force": ["Add"]}, ValueError),
