@@ -15,4 +15,4 @@ def test_the_node_tests_of_onnx_fold_to_their_expected_values(fold, ctx):
             arena.onnx.fold(loaded)
             verdicts[node_cases.verdict(case, fold.proto(loaded))].append(case.name)
     assert verdicts["wrong"] == []
-    assert len(verdicts["right"]) >= 9 * len(verdicts["left"])
+    assert len(verdicts["right"]) >= 0.953 * sum(map(len, verdicts.values()))
