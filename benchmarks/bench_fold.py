@@ -55,7 +55,7 @@ def node_tests():
     """
     ours, theirs = (isolated(verdicts, fold).result for fold in (through_arena, through_onnxscript))
     share, peer_share = (100 * counts["right"] / counts.total() for counts in (ours, theirs))
-    yield Figure("Node tests folded right", share, "%", "onnxscript", peer_share, at_least=90)
+    yield Figure("Node tests folded right", share, "%", "onnxscript", peer_share, at_least=95.3)
     wrong = ours["wrong"], "cases", "onnxscript", theirs["wrong"]
     yield Figure("Node tests wrong or crashing", *wrong, at_most=0)
 
@@ -102,6 +102,62 @@ def graph_scaling():
             runs = range(1 if nodes > 10_000 else 3)  # Only a short run is at the mercy of noise.
             seconds.append(min(isolated(seconds_to_fold, path).result for _ in runs))
     yield Figure("Fold of 100,000 nodes", seconds[0], "s", "10,000 nodes", seconds[1], max_ratio=12)
+
+
+STREAMED = {
+    "a Concat": "f = Concat<axis=1>(w, a)",
+    "a Pad": "f = Pad(w, pads)",
+    "`W + A @ B`": "p = MatMul(a, b)  f = Add(w, p)",
+}
+
+
+def write_model_of_one_matrix(path, nodes):
+    """A fold of a matrix of 256 MiB, whose output is one row of the result."""
+    import onnx
+
+    model = onnx.parser.parse_model(f"""<ir_version: 10, opset_import: ["": 18]>
+        matrix (int64 row) => (float[N] y) <int64[4] pads = {{1, 2, 3, 4}}> {{
+            {nodes}  y = Gather(f, row) }}""")
+    rng = np.random.default_rng(0)
+    for name, shape in {"w": (8192, 8192), "a": (8192, 16), "b": (16, 8192)}.items():
+        array = rng.random(shape, np.float32)
+        model.graph.initializer.append(onnx.numpy_helper.from_array(array, name))
+    onnx.save(model, path, save_as_external_data=True, location=f"{path.name}.data")
+
+
+def fold_in_arena(source, target):
+    with arena.Context(budget="16MiB") as ctx:
+        return len(arena.onnx.fold_file(ctx, source, target).left)
+
+
+def fold_in_onnxruntime(source, target):
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
+    options.optimized_model_filepath = str(target)
+    data = "session.optimized_model_external_initializers_file_name"
+    options.add_session_config_entry(data, f"{target.name}.data")
+    onnxruntime.InferenceSession(source, options)
+
+
+@benchmark
+def streamed_folds():
+    """`fold_file` on a mapped matrix of 256 MiB, under a budget of 16 MiB with no spill folder.
+    The product has rank 16. onnxruntime folds and saves the same model, and checks the result.
+    """
+    for what, nodes in STREAMED.items():
+        with tempfile.TemporaryDirectory() as folder:
+            source, target, peer = (Path(folder, f"{name}.onnx") for name in "abc")
+            isolated(write_model_of_one_matrix, source, nodes)
+            ours = isolated(fold_in_arena, source, target)
+            theirs = isolated(fold_in_onnxruntime, source, peer)
+            expected, actual = (isolated(sample_outputs, path).result for path in (source, target))
+        np.testing.assert_allclose(actual, expected, rtol=1e-5)
+        assert not ours.result, f"{what} was not folded"
+        peaks = ours.peak / MiB, "MiB", "onnxruntime", theirs.peak / MiB
+        yield Figure(f"Peak of the process that folds {what}", *peaks, max_ratio=0.2)
+        yield Figure(f"Time to fold {what}", ours.seconds, "s", "onnxruntime", theirs.seconds)
 
 
 def write_huge_model(path):
