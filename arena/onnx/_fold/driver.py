@@ -9,7 +9,7 @@ import arena
 from arena._host.files import Progress, StrPath
 from arena._host.folding import FoldPolicy, FoldReport, Judge, Left
 from arena._host.transaction import transaction
-from arena.onnx._fold.evaluate import Evaluator
+from arena.onnx._fold.evaluate import Evaluator, Memo
 from arena.onnx._fold.expression import Expression, expressions
 from arena.onnx._fold.fuse import fuse, would_fuse
 from arena.onnx._fold.merge import merge_constants
@@ -80,6 +80,7 @@ def fold_program(
     progress: Progress | None = None,
     *,
     inference: Inference | None = None,
+    memo: Memo | None = None,
 ) -> FoldReport:
     """The fold as a pass. It may run between other passes, and more than once."""
     before = program.node_counts
@@ -98,7 +99,8 @@ def fold_program(
                 done += 1
                 change.progress(done, total)
 
-        _run_passes(program, Evaluator(program.ctx, judge, inference or Inference()), advance)
+        evaluate = Evaluator(program.ctx, judge, inference or Inference(), memo)
+        _run_passes(program, evaluate, advance)
         change.progress(total, total)
         change.commit(lambda: None)
 
