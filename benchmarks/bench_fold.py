@@ -205,7 +205,7 @@ def sample_outputs(path):
 @benchmark
 def fold_under_a_budget():
     """`arena fold --budget 64MiB` with a spill folder, on 4 GiB of weights. The largest has 1 GiB.
-    It and 16 others go through operators that cannot be lazy. onnxruntime checks the outputs.
+    It and 16 others go through operators that onnxruntime computes. onnxruntime checks the outputs.
     """
     with tempfile.TemporaryDirectory() as folder:
         source, target = Path(folder, "huge.onnx"), Path(folder, "folded.onnx")

@@ -1,4 +1,4 @@
-"""The steps that an operator takes, and how the libraries can compute it in blocks of rows."""
+"""The steps that an operator takes."""
 
 from __future__ import annotations
 
@@ -7,7 +7,6 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from arena.onnx._fold.layout import ints
 from arena.onnx._graph.data import Array, Data, describe, is_tensor, read
 from arena.onnx._graph.ir import Op
 
@@ -29,17 +28,6 @@ _SUPERLINEAR = frozenset(
     {"Attention", "CausalConvWithState", "DFT", "Det", "FlexAttention", "GRU", "GroupedMatMul"}
     | {"LSTM", "LinearAttention", "MaxRoiPool", "NonMaxSuppression", "RNN", "STFT"}
 )
-_POINTWISE = frozenset(
-    {"Acos", "Acosh", "Asin", "Asinh", "Atan", "Atanh", "BitShift", "Cast", "Celu", "Cosh", "Elu"}
-    | {"Erf", "Expm1", "Gelu", "HardSigmoid", "HardSwish", "IsInf", "LeakyRelu", "Log1p", "Mean"}
-    | {"Mish", "PRelu", "Pow", "Selu", "Shrink", "Sigmoid", "Sinh", "Softplus", "Softsign"}
-    | {"Swish", "Tan", "ThresholdedRelu"}
-)
-_DEFAULT_AXIS = {
-    **dict.fromkeys(["ArgMax", "ArgMin"], 0),
-    **dict.fromkeys(["Hardmax", "LogSoftmax", "LpNormalization", "Softmax"], -1),
-    **dict.fromkeys(["DequantizeLinear", "QuantizeLinear"], 1),
-}
 
 
 def shapes_of(operands: Sequence[Data]) -> list[tuple[int, ...]]:
@@ -101,25 +89,3 @@ def einsum_steps(equation: str, shapes: Sequence[tuple[int, ...]]) -> int:
         for label, length in zip(labels, shape, strict=True):
             lengths[label] = max(length, lengths.get(label, 0))
     return math.prod(lengths.values())
-
-
-def cut_operands(op: Op, operands: Sequence[Data], result: tuple[int, ...]) -> list[int]:
-    """The operands whose first axis is the result's, if each row of it depends on theirs alone."""
-    shapes = shapes_of(operands)
-    rank = len(shapes[0]) if shapes else 0
-    if not (rank and result):
-        return []
-    if op.kind in _POINTWISE or (op.attrs.get("block_size") and op.attrs.get("axis", 1) % rank):
-        return [i for i, s in enumerate(shapes) if len(s) == len(result) and s[0] == result[0]]
-    if op.kind == "MatMul":
-        return [0] if rank >= 2 >= len(shapes[1]) else []
-    if op.kind.startswith("Reduce") or op.kind == "CumSum":
-        given = operands[1] if len(operands) > 1 else op.attrs.get("axes")
-        axes = [] if given is None else ints(given)
-    elif op.kind in _DEFAULT_AXIS and not op.attrs.get("block_size"):
-        axes = [op.attrs.get("axis", _DEFAULT_AXIS[op.kind])]
-        if op.kind.endswith("Linear") and (axes[0] % rank == 0 or math.prod(shapes[1]) == 1):
-            return [i for i, shape in enumerate(shapes) if shape[:1] == result[:1]]
-    else:
-        return []
-    return [0] if axes and all(axis % rank for axis in axes) else []

@@ -5,19 +5,18 @@ from __future__ import annotations
 import contextlib
 import copy
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Any
 
 import numpy as np
 
 import arena
 from arena._host.folding import Judge, Refusal
-from arena.onnx._fold import arithmetic, control, cost, layout, libraries, reduction, scratch
+from arena.onnx._fold import arithmetic, control, cost, layout, libraries, reduction, rows, scratch
 from arena.onnx._fold.kernels import Kernel, kernel_for
 from arena.onnx._fold.limits import Meter, Recipes
 from arena.onnx._fold.shapes import Facts, Inference
 from arena.onnx._graph.data import (
-    BLOCK,
     SMALL,
     Array,
     Data,
@@ -32,7 +31,6 @@ from arena.onnx._graph.data import (
     literal,
     pack,
     read,
-    row_blocks,
     to_blob,
     type_of,
 )
@@ -54,6 +52,7 @@ _COPIES, _REFERENCE_COPIES = 2, 8
 # if there is room, and a very long one must be.
 _LONG_RECIPE, _LONGEST_SHARED_RECIPE = 64, 256
 _MOST_LAZY_BYTES = 1 << 60
+_MOST_WHOLE_BYTES = 1 << 20  # Of a node that can be computed by rows.
 
 _RESHAPES = ("Flatten", "Reshape", "Squeeze", "Unsqueeze")  # Packed bytes stay as they are.
 _INVALID = ArithmeticError, AttributeError, LookupError, TypeError, ValueError
@@ -75,14 +74,15 @@ class Evaluator:
         self._computed: set[Op] = set()
         self.begin_expression()
 
-    def begin_expression(self) -> None:
-        self._recipes = Recipes()
+    def begin_expression(self, read_again: Container[Value] = ()) -> None:
+        """`read_again` has the results that other nodes of the expression will read."""
+        self._recipes, self._read_again = Recipes(), read_again
 
     def __call__(self, op: Op, known: dict[Value, Data], stored: int = 0) -> list[Data]:
         """The results of `op`, which reads constants and values that are `known`.
 
         `stored` is the size of the constants that those were computed from. Results that are
-        blobs have not been looked at, and may not be finite.
+        lazy have not been looked at, and may not be finite.
         """
         self._meter.start(op.type, stored, is_repeat=op in self._computed)
         values = {v: known[v] if v.data is None else v.operand() for v in op.reads}
@@ -190,7 +190,7 @@ class Evaluator:
             if op.kind in reduction.KERNELS:
                 self._meter.spend(cost.steps(op, operands, shapes))
             results = kernel(*map(_array, operands))
-        elif kernel and all(t != Type.STRING and t.bitwidth >= 8 for t, _ in given):
+        elif kernel and all(_fits_a_blob(dtype) for dtype, _ in given):
             self._afford_lazy(op, operands, facts[0][0], shapes, nbytes)
             results = kernel(to_blob(self.ctx, operands[0]), *operands[1:])
         if results is NotImplemented:
@@ -237,7 +237,7 @@ class Evaluator:
         nbytes: int,
         kernel: Kernel | None,
     ) -> Sequence[Data]:
-        """Compute what cannot be lazy, in blocks of rows if the operator allows it."""
+        """Compute what no kernel keeps lazy."""
         dtype = facts[0][0]
         self._meter.spell_out(nbytes)
         if not (kernel and op.kind in layout.KERNELS and op.kind != "Pad"):
@@ -247,30 +247,51 @@ class Evaluator:
         steps = cost.steps(op, operands, shapes)
         is_inner = op.type != self._meter.operator
         self._meter.spend(steps + _STEPS_PER_LIBRARY_CALL * is_inner)
-        plain = dtype and dtype != Type.STRING and dtype.bitwidth >= 8
-        cut: list[int] = []
-        if nbytes > 4 * BLOCK and len(facts) == len(shapes) == 1 and plain:
-            cut = cost.cut_operands(op, operands, shapes[0])
-        if not cut or not all(isinstance(operands[i], arena.Blob | np.ndarray) for i in cut):
-            extra = (1 + 8 * len(describe(operands[0])[1])) if op.type in cost.SIZED_BY_DATA else 1
-            return self._compute_whole(op, operands, steps, nbytes * extra, kernel)
+        if nbytes > _MOST_WHOLE_BYTES and len(facts) == len(shapes) == 1:
+            cut = rows.cut_operands(op, operands, shapes[0])
+            tensors = [(dtype, shapes[0]), *(describe(operands[index]) for index in cut)]
+            if dtype and cut and all(_fits_a_blob(t) and 0 not in s for t, s in tensors):
+                return [self._compute_by_rows(op, operands, cut, dtype, shapes[0], steps)]
+        extra = (1 + 8 * len(describe(operands[0])[1])) if op.type in cost.SIZED_BY_DATA else 1
+        return self._compute_whole(op, operands, steps, nbytes * extra, kernel)
 
-        shape = shapes[0]
-        shared = sum(bytes_of(x) for i, x in enumerate(operands) if i not in cut)
+    def _compute_by_rows(
+        self,
+        op: Op,
+        operands: Sequence[Data],
+        cut: list[int],
+        dtype: Type,
+        shape: tuple[int, ...],
+        steps: int,
+    ) -> arena.Blob:
+        """The result stays lazy only if onnxruntime alone computes it, in little memory."""
+        blobs = [to_blob(self.ctx, operands[index]) for index in cut]
+        shared = sum(bytes_of(x) for index, x in enumerate(operands) if index not in cut)
+        row_bytes = (bytes_for(dtype, shape) + sum(map(bytes_of, blobs))) // shape[0]
+        # What every group reads whole makes short groups wasteful.
+        group = min(shape[0], max(1, max(rows.GROUP_BYTES, shared) // row_bytes))
+        nbytes = shared + group * row_bytes
 
-        def fill(out: Array) -> None:
-            # What every block reads whole makes short blocks wasteful.
-            weight = (nbytes - shared) * BLOCK // max(BLOCK, shared)
-            for rows in row_blocks(shape[0], weight):
-                share = (rows.stop - rows.start) / shape[0]
-                block = [x[rows] if i in cut else x for i, x in enumerate(operands)]
-                size = shared + int((nbytes - shared) * share)
-                results = self._compute_whole(op, block, int(steps * share), size, None)
-                self._check_finite(op, block, results)
-                out[rows] = results[0]
+        with contextlib.ExitStack() as room:
+            room.enter_context(self.ctx.reserve(_COPIES * nbytes))
+            arrays = [None if index in cut else _array(x) for index, x in enumerate(operands)]
 
-        assert dtype
-        return [self.ctx.build(shape, dtype.numpy(), fill)]
+            def with_rows(parts: list[Array]) -> list[Array | None]:
+                given = dict(zip(cut, parts, strict=True))
+                return [given.get(index, x) for index, x in enumerate(arrays)]
+
+            sample = with_rows([read(blob[:group]) for blob in blobs])
+            if runtime := libraries.trusted_runtime(op, operands, sample, cut):
+                run, identity = runtime
+            else:
+                self._meter.spend(steps * libraries.slowness(op))
+                room.enter_context(self.ctx.reserve((_REFERENCE_COPIES - _COPIES) * nbytes))
+                run, identity = libraries.checked(op, steps * group // shape[0]), b""
+            lazy = rows.by_groups(lambda x: run(with_rows(x)), identity, blobs, dtype, shape, group)
+            # A node that read it in another order would have each group computed many times.
+            is_final = op.type == self._meter.operator and op.result not in self._read_again
+            is_lazy = runtime and is_final and nbytes <= 2 * rows.GROUP_BYTES
+            return lazy if is_lazy else lazy.materialize()
 
     def _compute_whole(
         self, op: Op, operands: Sequence[Data], steps: int, nbytes: int, kernel: Kernel | None
@@ -288,8 +309,8 @@ class Evaluator:
             return results if type(results) is tuple else [results]
 
     def _check_finite(self, op: Op, operands: Sequence[Data], results: Sequence[Data]) -> None:
-        arrays = [x for x in results if isinstance(x, np.ndarray | np.generic)]
-        if op.type in self.judge.policy.force or is_finite(arrays):
+        stored = [x for x in results if not getattr(x, "operands", None)]
+        if op.type in self.judge.policy.force or is_finite(stored):
             return
         if any(x is not None and 0 in describe(x)[1] for x in operands):
             return  # The largest of no numbers is defined to be an infinity.
@@ -339,6 +360,10 @@ def _as_called(op: Op, operands: Sequence[Data]) -> tuple[Op, Sequence[Data]]:
         op.rewrite("Cast", op.inputs[:1], **op.attrs, to=int(describe(operands[1])[0]))
         operands = operands[:1]
     return op, operands
+
+
+def _fits_a_blob(dtype: Type | None) -> bool:
+    return dtype is not None and dtype != Type.STRING and dtype.bitwidth >= 8
 
 
 def _array(x: Data) -> Array | None:

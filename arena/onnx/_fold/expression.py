@@ -6,12 +6,12 @@ computed, in a speculation that is rolled back if the values or their true sizes
 
 from __future__ import annotations
 
-import ctypes
 import math
 from collections import Counter
 from collections.abc import Callable
 
 import arena
+from arena._host import c_heap
 from arena._host.folding import Refusal
 from arena._host.selection import Selection, Step, ancestors, groups, select
 from arena.onnx._fold import layout
@@ -166,7 +166,7 @@ class Expression:
         known: dict[Value, Data] = {}
         suspects: set[Op] = set()
         garbage = 0
-        self._evaluate.begin_expression()
+        self._evaluate.begin_expression({*remaining})
         for op in ops:
             _, reads, values = self._steps[op]
             if all(value.data is not None or value in known for value in reads):
@@ -189,7 +189,7 @@ class Expression:
                     known.pop(value, None)
             if garbage >= _COLLECT_BYTES:
                 self._ctx.gc(_blobs_in([*known.values()]))
-                _trim_heap()
+                c_heap.trim()
                 garbage = 0
         return known, suspects
 
@@ -226,12 +226,6 @@ class Expression:
             return True
         self._barred |= {op: Refusal("non-finite", NON_FINITE) for op in ops if op in suspects}
         return False
-
-
-def _trim_heap() -> None:
-    """glibc keeps tens of megabytes of the libraries' freed temporaries unless it is told."""
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-        trim(0)
 
 
 def _blobs_in(data: Data) -> list[arena.Blob]:

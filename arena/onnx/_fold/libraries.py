@@ -7,7 +7,9 @@ it is known to follow the node's opset. Both are imported only when a node needs
 
 from __future__ import annotations
 
+import hashlib
 import re
+import threading
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -17,10 +19,21 @@ import onnx
 
 from arena._host import one_node
 from arena._host.folding import Refusal
-from arena.onnx._graph.data import FLOATS, Array, Type, encoded, is_float, type_of
+from arena.onnx._graph.data import (
+    FLOATS,
+    Array,
+    Data,
+    Type,
+    describe,
+    encoded,
+    everywhere,
+    is_float,
+    type_of,
+)
 from arena.onnx._graph.ir import Op, node_proto, schema_of
 
 _Feeds = dict[str, Array]
+Function = Callable[[Sequence[Array | None]], Array]
 
 # The most steps for which the reference checks onnxruntime, by its own count and as it takes them.
 _CHECKED_STEPS, _CHECKED_REFERENCE_STEPS = 1 << 16, 1 << 26
@@ -62,14 +75,14 @@ def compute(
     """The results that `op` names. `afford_reference(steps)` may refuse the slow way."""
     try:
         node = node_proto(op)
-        feeds = {f"i{i}": _decoded(x) for i, x in enumerate(operands) if x is not None}
+        feeds = _feeds(operands)
     except (KeyError, TypeError, ValueError) as error:
         raise Refusal("unsupported", f"its attributes or strings are unusual: {error}") from None
-    _check_defined(op, feeds)
+    _check_defined(op, operands)
     runtime = _run_onnxruntime(op, node, feeds)
-    slow_steps = steps * _slowness(op)
+    slow_steps = steps * slowness(op)
     is_cheap = steps <= _CHECKED_STEPS and slow_steps <= _CHECKED_REFERENCE_STEPS
-    if runtime and not (is_cheap or _is_disputed(op, feeds)):
+    if runtime and not (is_cheap or _is_disputed(op, operands)):
         return runtime
     if not (runtime and is_cheap):
         afford_reference(slow_steps)
@@ -86,15 +99,56 @@ def compute(
     return reference
 
 
-def _slowness(op: Op) -> int:
+def checked(op: Op, steps: int) -> Function:
+    """`compute` for a node with one result, to be called from any thread."""
+    lock = threading.Lock()  # The filters of warnings are the whole process's.
+
+    def function(operands: Sequence[Array | None]) -> Array:
+        with lock:
+            return compute(op, operands, steps, lambda _: None)[0]
+
+    return function
+
+
+def trusted_runtime(
+    op: Op, operands: Sequence[Data], sample: Sequence[Array | None], cut: Sequence[int]
+) -> tuple[Function, bytes] | None:
+    """onnxruntime's kernel and its digest, if it needs no check on any rows of the `cut` operands.
+
+    `sample` is the operands with a few of those rows.
+    """
+    _check_defined(op, operands)
+    if _is_disputed(op, operands):
+        return None
+    import onnxruntime
+
+    feeds = _feeds(sample)
+    model = _model(op, node_proto(op), feeds)
+    for declared in model.graph.input:
+        if declared.name in (f"i{index}" for index in cut):
+            declared.type.tensor_type.shape.dim[0].dim_param = "rows"
+    try:
+        session = one_node.session(model)
+        one_node.run(session, feeds)
+    except one_node.errors():
+        return None
+    digest = hashlib.sha256(onnxruntime.__version__.encode() + model.SerializeToString())
+    for index, x in enumerate(sample):
+        digest.update(b"" if x is None or index in cut else x.tobytes())
+    return lambda given: one_node.run(session, _feeds(given))[0], digest.digest()
+
+
+def slowness(op: Op) -> int:
+    """How many of our steps one step of the reference is worth."""
     return 1 if op.type in _VECTORISED else 1 << 13 if op.domain or op.type in _LOOPED else 64
 
 
-def _check_defined(op: Op, feeds: _Feeds) -> None:
+def _check_defined(op: Op, operands: Sequence[Data]) -> None:
     """Refuse what both libraries would get wrong, or never finish."""
     if op.type in ("Cast", "QuantizeLinear") and op.opset < 24:
-        x = feeds["i0"]
-        if _target(op, feeds) in _WITHOUT_INFINITY and x.dtype != object and np.isinf(x).any():
+        x = operands[0]
+        may_differ = _target(op, operands) in _WITHOUT_INFINITY and x.dtype != object
+        if may_differ and not everywhere(lambda part: ~np.isinf(part), x):
             raise Refusal(
                 "undefined", "its opset makes a NaN of an infinity, and later ones do not"
             )
@@ -102,10 +156,10 @@ def _check_defined(op: Op, feeds: _Feeds) -> None:
         raise Refusal("unsupported", "its nodes are not trees with parents before children")
 
 
-def _target(op: Op, feeds: _Feeds) -> int:
+def _target(op: Op, operands: Sequence[Data]) -> int:
     """The type that a Cast or a QuantizeLinear gives."""
     given: int = op.attrs.get("to") or op.attrs.get("output_dtype") or Type.UINT8
-    return type_of(feeds["i2"].dtype) if "i2" in feeds else given
+    return describe(operands[2])[0] if op.input(2) else given
 
 
 def _is_forest(attrs: dict[str, Any]) -> bool:
@@ -123,12 +177,12 @@ def _is_forest(attrs: dict[str, Any]) -> bool:
     return is_ordered and len({(tree, child) for tree, _, child in edges}) == len(edges)
 
 
-def _is_disputed(op: Op, feeds: _Feeds) -> bool:
+def _is_disputed(op: Op, operands: Sequence[Data]) -> bool:
     """Where onnxruntime is known to depart from the specification, it is always checked."""
-    integers = [x for x in feeds.values() if x.dtype.kind in "iu" and x.size]
-    if op.type.startswith("Reduce") and feeds["i0"].dtype.kind in "iu":
+    longs = [x for x in operands if x is not None and describe(x)[0] in (Type.INT64, Type.UINT64)]
+    if op.type.startswith("Reduce") and describe(operands[0])[0].is_integer():
         return True  # It accumulates integers in doubles, and saturates where others wrap.
-    if any(x.itemsize == 8 and max(int(x.max()), -int(x.min())) > 2**53 for x in integers):
+    if not all(everywhere(lambda part: (part >= -(2**53)) & (part <= 2**53), x) for x in longs):
         return True  # Other operators, too, go through doubles.
     if op.type == "Cast":  # It rounds to an integer of under 8 bits, where others truncate.
         return Type(op.attrs["to"]).bitwidth < 8
@@ -148,11 +202,15 @@ def _reference_follows_schema(op: Op, feeds: _Feeds) -> bool:
     if op.type == "QuantizeLinear":
         # It saturates only what fits in 32 bits, and gives a float8 no zero point.
         x, scale = (np.abs(feeds[name].astype(np.float64)) for name in ("i0", "i1"))
-        target = Type(_target(op, feeds))
+        target = Type(_target(op, [*feeds.values()]))
         if target.is_integer():
             return bool(x.max(initial=0) < 2**30 * scale.min(initial=np.inf))
         return target.bitwidth < 8 or "i2" not in feeds or not feeds["i2"].astype(np.float32).any()
     return True
+
+
+def _feeds(operands: Sequence[Array | None]) -> _Feeds:
+    return {f"i{index}": _decoded(x) for index, x in enumerate(operands) if x is not None}
 
 
 def _decoded(x: Array) -> Array:

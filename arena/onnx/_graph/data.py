@@ -25,7 +25,6 @@ Array: TypeAlias = NDArray[Any]
 Data: TypeAlias = Any  # One of the forms above. Arrays and blobs answer to the same calls.
 
 SMALL = 4096  # The most elements that are computed with as an array.
-BLOCK = 1 << 20  # The bytes that are worked on at a time.
 
 FLOATS = frozenset({Type.FLOAT, Type.DOUBLE, Type.FLOAT16, Type.BFLOAT16})
 
@@ -144,9 +143,3 @@ def is_finite(data: Data) -> bool:
     if type(data) is Packed or not is_float(type_of(data.dtype)):
         return True
     return everywhere(np.isfinite, data)
-
-
-def row_blocks(rows: int, nbytes: int) -> Iterator[slice]:
-    """Slices that cut `nbytes` in so many rows into blocks."""
-    step = max(1, BLOCK * rows // max(1, nbytes))
-    return (slice(start, min(start + step, rows)) for start in range(0, rows, step))

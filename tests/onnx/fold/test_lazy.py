@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from onnx import TensorProto, helper
 
 import arena
 from arena._host.recipes import key
@@ -45,16 +46,60 @@ def only_blob(loaded):
         "y = MatMul(w, thin)",
         "y = Trilu<upper=0>(w, one)",
         "r = Reshape(w, groups)  n = ReduceL2(r, last)  y = Div(r, n)",
+        "y = Erf(w)",
+        "y = Softmax(w)",
+        "y = CumSum(w, one)",
+        "y = PRelu(w, row)",
+        "y = QuantizeLinear(w, fill)",
         *(f"r = Reshape(w, groups)  y = Reduce{kind}(r, last)" for kind in REDUCTIONS),
     ],
 )
 def test_a_fold_of_a_weight_larger_than_the_budget_is_lazy_and_has_a_key(tmp_path, nodes):
     before = model(f"() => (float[A,B] y) {{ {nodes} }}", w=normal(ROWS, COLUMNS), **CONSTANTS)
+    if "Quantize" in nodes:
+        before.graph.output[0].type.tensor_type.elem_type = TensorProto.UINT8
     with arena.Context(budget="2MiB") as ctx:
         fold = Folder(ctx, tmp_path)
         arena.onnx.fold(loaded := fold.load(before))
         assert only_blob(loaded).operands and key(only_blob(loaded))
         assert_same_outputs(before, fold.proto(loaded), {})
+
+
+def test_a_step_of_onnxruntime_has_one_value_and_a_key_of_its_own(fold):
+    def folded(call, slope):
+        before = model(f"() => (float[A,B] y) {{ y = {call} }}", w=normal(601, 999), slope=slope)
+        arena.onnx.fold(loaded := fold.load(before))
+        return only_blob(loaded)
+
+    calls = ["Selu(w)", "Selu<alpha=2.0>(w)", "Celu(w)", "PRelu(w, slope)"]
+    blobs = [folded(call, np.float32(2)) for call in calls] + [folded(calls[-1], np.float32(3))]
+    assert len({*map(key, blobs)}) == len(blobs)
+    assert key(folded(calls[0], np.float32(5))) == key(blobs[0])
+    assert np.array_equal(blobs[0][5::7, 3:].numpy(), blobs[0].numpy()[5::7, 3:])
+
+
+@pytest.mark.parametrize(
+    ("nodes", "w"),
+    [
+        ("e = Erf(w)  y = Transpose(e)", normal(ROWS, COLUMNS)),
+        ("y = CumSum(w, one)", np.arange(ROWS * COLUMNS).reshape(ROWS, -1) + 2**53),
+    ],
+)
+def test_rows_that_are_read_again_or_need_a_check_are_stored(fold, nodes, w):
+    before = model(f"() => (float[A,B] y) {{ {nodes} }}", w=w, one=1)
+    before.graph.output[0].type.tensor_type.elem_type = helper.np_dtype_to_tensor_dtype(w.dtype)
+    arena.onnx.fold(loaded := fold.load(before))
+    blob = only_blob(loaded)
+    assert not (blob.operands[0] if blob.operands else blob).operands
+    assert_same_outputs(before, fold.proto(loaded), {}, tolerance=0)
+
+
+@pytest.mark.parametrize(
+    "nodes", ["y = Selu<gamma=3e38>(w)", "e = Selu<gamma=3e38>(w)  y = Neg(e)"]
+)
+def test_rows_that_overflow_are_left(fold, nodes):
+    before = model(f"() => (float[A,B] y) {{ {nodes} }}", w=normal(ROWS, COLUMNS))
+    assert fold(before, runs=False).left == [("Selu", "non-finite")]
 
 
 def test_every_elementwise_kernel_has_a_key(ctx):

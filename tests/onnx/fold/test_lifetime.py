@@ -50,7 +50,7 @@ def test_intermediates_are_collected_and_the_callers_blobs_are_not(fold, ctx):
     assert_array_equal(mine.numpy(), normal(100))
 
 
-@pytest.mark.parametrize("op", ["Softmax<axis=0>({})", "Erf({})"])
+@pytest.mark.parametrize("op", ["Softmax<axis=0>({})", "Hardmax<axis=0>({})"])
 def test_a_fold_that_does_not_fit_the_budget_is_left(tmp_path, op):
     with arena.Context(budget="4MiB") as ctx:
         folded = Folder(ctx, tmp_path)(chain(op, 1, normal(1200, 1024)))
@@ -59,7 +59,7 @@ def test_a_fold_that_does_not_fit_the_budget_is_left(tmp_path, op):
 
 
 def test_results_spill_to_make_room_for_the_next_fold(tmp_path):
-    text = "".join(f"y{i} = Erf(w{i}) " for i in range(8))
+    text = "".join(f"y{i} = Softmax<axis=0>(w{i}) " for i in range(8))
     outputs = ", ".join(f"float[A,B] y{i}" for i in range(8))
     weights = {f"w{i}": normal(512, 1024, seed=i) for i in range(8)}
     with arena.Context(budget="12MiB", spill_dir=tmp_path) as ctx:
