@@ -99,9 +99,9 @@ class Blob(Handle, Operators):
         """A read-only, C-contiguous view, which stays right even after the blob is freed.
 
         There is no copy if the bytes already lie that way. Otherwise each call computes them
-        anew, and they go with the view.
+        anew, and they go with the view. Those that were computed for `lend` are shared.
         """
-        return reading.view(self._factory.heap, self)
+        return lending.view(self._factory.heap, self._factory.registry, self)
 
     def chunks(self) -> Iterator[Bytes]:
         """The C-order bytes as successive read-only arrays of at most 4 MiB."""
@@ -128,12 +128,13 @@ class Blob(Handle, Operators):
             self._shape, self._dtype, lambda to: reading.copy_into(factory.heap, self, to)
         )
 
-    def lend(self) -> memoryview:
+    def lend(self, *, aligned: bool = True) -> memoryview:
         """The bytes at a fixed address, for a host that never lets go of a pointer.
 
         The buffer does not keep them. Once the blob is freed, reading the buffer faults.
+        Without `aligned`, a mapped blob is not copied for lying at an offset that suits no item.
         """
-        return lending.lend(self._factory.heap, self._factory.registry, self)
+        return lending.lend(self._factory.heap, self._factory.registry, self, aligned=aligned)
 
     @property
     def T(self) -> Blob:

@@ -212,6 +212,30 @@ buffer[0]
     assert (process.stdout, process.returncode) == ("freed\n", -signal.SIGSEGV), process.stderr
 
 
+def test_a_view_shares_the_bytes_of_a_loan_and_outlives_it(ctx):
+    blob = ctx.put(np.full(MiB, 6, "u1")) + 1
+    buffer, view = blob.lend(), blob.numpy()
+    assert np.shares_memory(np.asarray(buffer), view) and not view.flags.writeable
+    ctx.gc([])
+    assert (view == 7).all()
+    del view
+    assert ctx.stats().resident_bytes == 0
+
+
+def test_a_misaligned_file_is_lent_in_place_only_to_a_host_that_allows_it(ctx, tmp_path):
+    array = np.arange(MiB, dtype="f4")
+    (tmp_path / "data").write_bytes(b"-" + array.tobytes())
+    blob = ctx.map_file(tmp_path / "data", "f4", MiB, offset=1)
+    in_place = np.asarray(blob.lend(aligned=False))
+    assert ctx.stats().resident_bytes == 0
+    copy = np.asarray(blob.lend())
+    assert [each.ctypes.data % 4 for each in (in_place, copy, blob.numpy())] == [1, 0, 0]
+    assert in_place.tobytes() == copy.tobytes() == array.tobytes()
+    assert np.shares_memory(copy, np.asarray(blob.lend()))
+    ctx.gc([])
+    assert ctx.stats().resident_bytes == 0
+
+
 def test_dead_loans_between_live_ones_stay_under_the_limit_on_mappings(ctx):
     blobs = [ctx.put(np.int32(i)) for i in range(70_000)]
     buffers = [blob.lend() for blob in blobs]
