@@ -1,11 +1,20 @@
 """One MLIR context for many compilations: constants that fold, and can still be freed.
 
-Works with any build of MLIR's Python bindings, and imports none. See docs/mlir.md.
+Works with any build of MLIR's Python bindings, and imports none until it needs IREE's. See
+docs/mlir.md.
 """
 
 from arena.mlir._constants import attribute, blob
 from arena.mlir._fold import fold
-from arena.mlir._parameters import externalize, parameter_provider
+from arena.mlir._parameters import externalize
+from arena.mlir._provider import parameter_provider
 from arena.mlir._tracing import check
 
-__all__ = ["attribute", "blob", "check", "externalize", "fold", "parameter_provider"]
+__all__ = [
+    "attribute",
+    "blob",
+    "check",
+    "externalize",
+    "fold",
+    "parameter_provider",
+]

@@ -19,6 +19,7 @@ Value: TypeAlias = Any
 Attribute: TypeAlias = Any
 Type: TypeAlias = Any
 
+_resource_kinds: dict[Bindings, object] = {}
 _capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(
     ("PyCapsule_GetName", ctypes.pythonapi)
 )
@@ -42,6 +43,14 @@ def operation_of(module: Module) -> Operation:
     return module.operation
 
 
+def module_operation(module: Module, purpose: str) -> Operation:
+    """As `operation_of`, but it must be a whole module."""
+    root = operation_of(module)
+    if root.name != "builtin.module":
+        raise TypeError(f"{purpose} of a module: pass that, not a {root.name}")
+    return root
+
+
 def parent_of(operation: Operation) -> Operation | None:
     """The operation around this one, or None. The bindings raise for a detached one."""
     try:
@@ -61,6 +70,42 @@ def nested_operations(root: Operation) -> list[Operation]:
 
     root.walk(visit)
     return found[:-1]
+
+
+def load_dialects(mlir_context: MlirContext, *names: str) -> bool:
+    """Whether the context has them all. An operation made before its dialect loads is opaque."""
+    missing = []
+    for name in names:
+        try:
+            mlir_context.get_dialect_descriptor(name)
+        except ValueError:
+            missing.append(name)
+    return not missing
+
+
+def is_resource(attribute: Attribute) -> bool:
+    """`isinstance` misses the resources that come from operations."""
+    ir = bindings(attribute)
+    if ir not in _resource_kinds:
+        sample = ir.Attribute.parse(
+            "dense_resource<arena.sample> : tensor<0xi8>", attribute.context
+        )
+        _resource_kinds[ir] = sample.typeid
+    return bool(attribute.typeid == _resource_kinds[ir])
+
+
+def owner_of(value: Value) -> Operation | None:
+    """The operation that gives a value. None for the argument of a block."""
+    return getattr(value.owner, "operation", None)
+
+
+def get_attribute(operation: Operation, name: str, default: Any = None) -> Any:
+    attributes = operation.attributes
+    return attributes[name] if name in attributes else default  # noqa: SIM401
+
+
+def symbol_of(operation: Operation) -> str:
+    return str(operation.attributes["sym_name"].value_bytes, "utf-8", "replace")
 
 
 def capsule_address(capsule: object) -> int:

@@ -8,22 +8,14 @@ from numpy.typing import NDArray
 
 from arena import Blob, Context, FormatError
 from arena._host.arguments import require_context
-from arena.mlir._bindings import Attribute, MlirContext, Operation, Type, bindings, carrier
+from arena.mlir._bindings import Attribute, MlirContext, Type, bindings, carrier, is_resource
 from arena.mlir._bytecode import dense_bytes, resource_bytes
 from arena.mlir._registry import ensure_registry, find_registry, resource_key
-from arena.mlir._tracing import check, register_tracers
+from arena.mlir._tracing import check, generic_text, register_tracers
 from arena.mlir._types import Layout, layout_of, tensor_type
 
 # Dense constants below this size are shapes, indices and the like, which passes need to read.
 LARGE_BYTES = 1024
-
-CONSTANT_OPERATIONS = ("arith.constant", "stablehlo.constant")
-# The attribute in which an operation holds its tensor.
-VALUE_NAMES = {
-    **dict.fromkeys(CONSTANT_OPERATIONS, "value"),
-    "ml_program.global": "value",
-    "util.global": "initial_value",
-}
 
 
 def attribute(blob: Blob, mlir_context: MlirContext) -> Attribute:
@@ -50,7 +42,9 @@ def blob(ctx: Context, attribute: Attribute) -> Blob:
     bindings(attribute, "Attribute")
     constant = Constant.of(attribute)
     if constant is None:
-        raise TypeError(f"expected a dense or dense_resource attribute, not {attribute!s:.80}")
+        with carrier(attribute) as module:
+            found = generic_text(module).decode().partition("arena.carried = ")[2].partition("}")[0]
+        raise TypeError(f"expected a dense or dense_resource attribute, not {found:.80}")
     with carrier(attribute) as module:
         check(ctx, module)
     with ctx.speculate() as checkpoint:
@@ -61,11 +55,20 @@ def blob(ctx: Context, attribute: Attribute) -> Blob:
     return result
 
 
-def resource(blob: Blob, mlir_type: Type) -> Attribute:
+def resource(blob: Blob, mlir_type: Type, *, aligned: bool = True) -> Attribute:
     """The resource attribute over a blob, of a type that has the blob's layout."""
     # No resource of ours may exist before gc can see it.
     register_tracers(bindings(mlir_type))
-    return ensure_registry(mlir_type.context).attribute(blob, mlir_type)
+    return ensure_registry(mlir_type.context).attribute(blob, mlir_type, aligned=aligned)
+
+
+def dense(value: Blob, mlir_type: Type) -> Attribute:
+    """A dense attribute with a copy of the blob, which stays as long as its MLIR context."""
+    ir, array = bindings(mlir_type), value.numpy().reshape(-1)
+    if array.dtype == np.bool_ and array.size:  # Builds differ in whether they pack these.
+        elements = str(array.reshape(value.shape).tolist()).lower()
+        return ir.Attribute.parse(f"dense<{elements}> : {mlir_type}", mlir_type.context)
+    return ir.DenseElementsAttr.get(array.view(np.uint8), type=mlir_type, context=mlir_type.context)
 
 
 def reinterpret(ctx: Context, source: Blob, layout: Layout) -> Blob:
@@ -94,31 +97,14 @@ class Constant:
     def of(cls, attribute: Attribute) -> "Constant | None":
         """None for any other kind of attribute. Raises what `layout_of` raises."""
         ir = bindings(attribute)
-        for kind in ir.DenseResourceElementsAttr, ir.DenseElementsAttr:
-            try:
-                cast = kind(attribute)  # isinstance misses resources that come from operations.
-            except ValueError:
-                continue
-            return cls(cast, layout_of(cast.type), kind is ir.DenseResourceElementsAttr)
+        if is_resource(attribute):
+            attribute = ir.DenseResourceElementsAttr(attribute)
+            return cls(attribute, layout_of(attribute.type), is_resource=True)
+        # Never a cast on trial: one that fails prints the whole attribute into its message.
+        attribute = attribute.maybe_downcast()
+        if isinstance(attribute, ir.DenseElementsAttr):
+            return cls(attribute, layout_of(attribute.type), is_resource=False)
         return None
-
-    @classmethod
-    def in_operation(cls, operation: Operation) -> "Constant | None":
-        """The tensor of a constant or a global, if it has one that a blob can hold."""
-        name = VALUE_NAMES.get(operation.name)
-        if name is None or name not in operation.attributes:
-            return None
-        try:
-            constant = cls.of(operation.attributes[name])
-        except TypeError:
-            return None
-        if constant is None or not isinstance(
-            constant.attribute.type, bindings(operation).RankedTensorType
-        ):
-            return None
-        # The attribute of a quantized constant holds only the codes of its values.
-        is_plain = all(result.type == constant.attribute.type for result in operation.results)
-        return constant if is_plain else None
 
     @property
     def is_splat(self) -> bool:
@@ -127,6 +113,15 @@ class Constant:
     @property
     def stored_bytes(self) -> int:
         return self.layout.dtype.itemsize if self.is_splat else self.layout.nbytes
+
+    @property
+    def is_large(self) -> bool:
+        return self.stored_bytes >= LARGE_BYTES
+
+    @property
+    def is_ours(self) -> bool:
+        registry = find_registry(self.attribute.context) if self.is_resource else None
+        return registry is not None and resource_key(self.attribute) in registry.owners
 
     def read(self, ctx: Context, *, borrow: bool = False) -> Blob:
         """The value, or the one element of a splat as a scalar.

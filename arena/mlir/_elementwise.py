@@ -86,7 +86,7 @@ def _cmpi(step: Step) -> Lazy:
 def _cmpf(step: Step) -> Lazy:
     predicate = _CMPF[step.attribute("predicate").value]
     if predicate in ("false", "true"):
-        return step.operands[0].context.put(np.array(predicate == "true"))
+        return step.ctx.put(np.array(predicate == "true"))
     a, b = map(as_float, step.operands)
     unordered = np.isnan(a) | np.isnan(b)
     if predicate in ("ord", "uno"):

@@ -1,4 +1,4 @@
-"""Rules for operations that only move elements, or see their bits as another type."""
+"""Rules for operations that only move or repeat elements, or see their bits as another type."""
 
 import numpy as np
 
@@ -15,6 +15,10 @@ def _reshape(step: Step) -> Blob:
 
 def _transpose(step: Step) -> Blob:
     return step.whole().transpose(*step.attribute("permutation"))
+
+
+def _tosa_transpose(step: Step) -> Blob:
+    return step.whole().transpose(*step.attribute("perms"))
 
 
 def _extract_slice(step: Step) -> Blob:
@@ -62,6 +66,21 @@ def _linalg_broadcast(step: Step) -> Blob:
     return _broadcast(step, [axis for axis in range(len(step.result.shape)) if axis not in added])
 
 
+def _fill(step: Step) -> Blob:
+    value = step.scalar(step.operation.operands[0])
+    if value.dtype != step.result.dtype:
+        raise Refusal("unsupported", "it casts the value that it fills in")
+    return value
+
+
+def _iota(step: Step) -> Blob:
+    shape, axis = step.result.shape, step.attribute("iota_dimension").value
+    if step.result.dtype.kind not in "iuf":
+        raise Refusal("unsupported", f"an iota of {step.result.dtype} is not folded")
+    counts = step.ctx.put(np.arange(shape[axis])).astype(step.result.dtype)
+    return counts.reshape([-1] + [1] * (len(shape) - 1 - axis)).broadcast_to(shape)
+
+
 def _bitcast(step: Step) -> Blob:
     source, dtype = step.operands[0], step.result.dtype
     if source.dtype.itemsize != dtype.itemsize or (source.dtype == np.bool_) != (dtype == np.bool_):
@@ -75,9 +94,11 @@ def _bitcast(step: Step) -> Blob:
 RULES: dict[str, Rule] = {
     "arith.bitcast": _bitcast,
     "linalg.broadcast": _linalg_broadcast,
+    "linalg.fill": _fill,
     "linalg.transpose": _transpose,
     "stablehlo.bitcast_convert": _bitcast,
     "stablehlo.broadcast_in_dim": _broadcast_in_dim,
+    "stablehlo.iota": _iota,
     "stablehlo.reshape": _reshape,
     "stablehlo.reverse": _reverse,
     "stablehlo.slice": _slice,
@@ -88,4 +109,7 @@ RULES: dict[str, Rule] = {
     "tensor.expand_shape": _reshape,
     "tensor.extract_slice": _extract_slice,
     "tensor.reshape": _reshape,
+    "tensor.splat": _fill,
+    "tosa.reshape": _reshape,
+    "tosa.transpose": _tosa_transpose,
 }

@@ -24,7 +24,7 @@ def _cast(x: Lazy, dtype: DType) -> Lazy:
     return x if x.dtype == dtype else x.astype(dtype)
 
 
-def anywhere(condition: Blob) -> bool:
+def anywhere(condition: Lazy) -> bool:
     return any(chunk.any() for chunk in condition.chunks())
 
 

@@ -1,24 +1,24 @@
 """Constants as IREE's named parameters, which its compiler never sees and so cannot keep."""
 
 import re
-from collections.abc import Iterator, Mapping
-from typing import Any
-
-import numpy as np
 
 from arena import ArenaError, Blob, Context
-from arena._host.arguments import require_named_blobs
+from arena._host.transaction import transaction
 from arena.mlir._bindings import (
     Attribute,
-    MlirContext,
     Module,
     Operation,
     Type,
+    Value,
     bindings,
+    load_dialects,
+    module_operation,
     nested_operations,
-    operation_of,
+    symbol_of,
 )
-from arena.mlir._constants import CONSTANT_OPERATIONS, LARGE_BYTES, VALUE_NAMES, Constant
+from arena.mlir._calls import module_of
+from arena.mlir._constants import dense
+from arena.mlir._holders import Holder, holders_in, warn_of_large_tensors
 from arena.mlir._tracing import check, generic_text
 
 _PARAMETER_NAME = re.compile(rb'parameter\.named<(?:"[^"]*"::)?"([\w.$-]+)"')
@@ -35,70 +35,47 @@ def externalize(ctx: Context, module: Module, *, scope: str = "model") -> dict[s
     """Turn a module's tensor constants of 1 KiB or more into named parameters of `scope`.
 
     Returns their blobs by name. The module no longer mentions them, so the result is what must
-    be among the roots of gc. Foreign constants are copied in. On an error, nothing has changed.
+    be among the roots of gc. Foreign constants are copied in, and smaller resources of ours become
+    dense. Warns of large constants that it must leave. On an error, nothing has changed.
     """
     check(ctx, module)
-    root = operation_of(module)
-    if root.name != "builtin.module":
-        raise TypeError(f"parameters are globals of a module: pass that, not a {root.name}")
+    root = module_operation(module, "parameters are globals")
     if _NOT_IN_NAMES.search(scope):
         raise ValueError(f"the scope {scope!r} may have only ASCII letters, digits and _ . $ -")
-    _load_dialects(root.context)
+    if not (
+        load_dialects(root.context, "util", "stream") or root.context.allow_unregistered_dialects
+    ):
+        raise ArenaError(
+            "named parameters need IREE's dialects, which this MLIR context lacks: "
+            "use iree.compiler.ir, or set allow_unregistered_dialects"
+        )
 
-    with ctx.speculate() as checkpoint:
-        sites = [(op, constant, constant.read(ctx)) for op, constant in _large_constants(root)]
-        ctx.commit(checkpoint)
-
+    holders = [h for h in holders_in(nested_operations(root)) if module_of(h.operation) == root]
+    large = [holder for holder in holders if holder.constant.is_large and _can_be_parameter(holder)]
+    # IREE cannot compile a resource of booleans or of unsigned integers.
+    small = [
+        holder for holder in holders if not holder.constant.is_large and holder.constant.is_ours
+    ]
     parameters = _Parameters(root, scope)
-    for operation, constant, blob in sites:
-        if operation.name in CONSTANT_OPERATIONS:
-            parameters.replace_with_load(operation, blob)
-        else:
-            parameters.initialize(operation, constant, blob)
+    with transaction(ctx) as change:
+        warn_of_large_tensors(root, large, "externalize leaves", "IREE's compiler will keep them")
+        blobs = [holder.constant.read(ctx) for holder in large]
+        with ctx.speculate():
+            copies = [dense(holder.constant.read(ctx), holder.tensor_type) for holder in small]
+
+        def edit() -> None:
+            for holder, copy in zip(small, copies, strict=True):
+                holder.set(copy)
+            for holder, blob in zip(large, blobs, strict=True):
+                parameters.take(holder, blob)
+
+        change.commit(edit)
     return parameters.blobs
 
 
-def parameter_provider(blobs: Mapping[str, Blob], *, scope: str = "model") -> Any:
-    """An `iree.runtime.ParameterProvider` that serves blobs by name, without a copy.
-
-    It holds views, so the bytes stay until IREE lets go of them, whatever gc frees meanwhile.
-    """
-    require_named_blobs(blobs)
-    from iree.runtime import ParameterIndex
-
-    index = ParameterIndex()
-    for name, blob in blobs.items():
-        index.add_buffer(name, blob.numpy().reshape(-1).view(np.uint8))
-    return index.create_provider(scope=scope)
-
-
-def _load_dialects(mlir_context: MlirContext) -> None:
-    try:
-        for dialect in "util", "stream":
-            mlir_context.get_dialect_descriptor(dialect)
-    except ValueError:
-        if not mlir_context.allow_unregistered_dialects:
-            raise ArenaError(
-                "named parameters need IREE's dialects, which this MLIR context lacks: "
-                "use iree.compiler.ir, or set allow_unregistered_dialects"
-            ) from None
-
-
-def _large_constants(root: Operation) -> Iterator[tuple[Operation, Constant]]:
-    for operation in nested_operations(root):
-        constant = Constant.in_operation(operation)
-        if constant and constant.stored_bytes >= LARGE_BYTES and _module_of(operation) == root:
-            element = str(constant.attribute.type.element_type)
-            is_cast = operation.name in CONSTANT_OPERATIONS and element in _STORED_AS
-            if is_cast or element not in _NARROWED:
-                yield operation, constant
-
-
-def _module_of(operation: Operation) -> Operation:
-    """The nearest module. One inside the root is device code, which sees none of its globals."""
-    while operation.name != "builtin.module":
-        operation = operation.parent
-    return operation
+def _can_be_parameter(holder: Holder) -> bool:
+    element = str(holder.tensor_type.element_type)
+    return element not in _NARROWED or (element in _STORED_AS and not holder.is_global)
 
 
 class _Parameters:
@@ -109,50 +86,64 @@ class _Parameters:
         self._ir = bindings(root)
         self._body = root.regions[0].blocks[0]
         self._scope = scope
-        self._symbols = {_symbol(op) for op in self._body if "sym_name" in op.attributes}
+        self._symbols = {symbol_of(op) for op in self._body if "sym_name" in op.attributes}
         self._names = {name.decode() for name in _PARAMETER_NAME.findall(generic_text(root))}
         self._globals: dict[tuple[Blob, Type], str] = {}
         self._serial = 0
 
-    def initialize(self, global_op: Operation, constant: Constant, blob: Blob) -> None:
-        """Make a parameter the initial value of an existing global."""
-        name = _NOT_IN_NAMES.sub("_", _symbol(global_op))
-        if not name or name in self._names:
-            name = self._fresh_name(name)
-        parameter = self._add(name, blob, constant.attribute.type)
-        global_op.attributes[VALUE_NAMES[global_op.name]] = parameter
+    def take(self, holder: Holder, blob: Blob) -> None:
+        """Make a parameter the initial value of a global, or put its load in a constant's place."""
+        if holder.is_global:
+            name = _NOT_IN_NAMES.sub("_", symbol_of(holder.operation))
+            if not name or name in self._names:
+                name = self._fresh_name(name)
+            holder.set(self._add(name, blob, holder.tensor_type))
+        else:
+            operation = holder.operation
+            with operation.context, operation.location, self._ir.InsertionPoint(operation):
+                holder.replace_with(self._value(holder, blob))
 
-    def replace_with_load(self, constant_op: Operation, blob: Blob) -> None:
-        """Replace a constant with the load of a global, which equal constants share."""
-        ir, wanted = self._ir, constant_op.result.type
-        with constant_op.context, constant_op.location:
-            mlir_type, element = wanted, str(wanted.element_type)
-            if element in _STORED_AS:
-                stored = ir.Type.parse(_STORED_AS[element])
-                mlir_type = ir.RankedTensorType.get(wanted.shape, stored, wanted.encoding)
-            if (blob, mlir_type) not in self._globals:
-                name = self._globals[blob, mlir_type] = self._fresh_name("constant")
-                definition = {
-                    "sym_name": ir.StringAttr.get(name),
-                    "sym_visibility": ir.StringAttr.get("private"),
-                    "type": ir.TypeAttr.get(mlir_type),
-                    "initial_value": self._add(name, blob, mlir_type),
-                }
-                start = ir.InsertionPoint.at_block_begin(self._body)
-                ir.Operation.create("util.global", attributes=definition, ip=start)
-            reference = {
-                "global": ir.FlatSymbolRefAttr.get(self._globals[blob, mlir_type]),
-                "is_immutable": ir.UnitAttr.get(),
+    def _value(self, holder: Holder, blob: Blob) -> Value:
+        ir, tensor, result = self._ir, holder.tensor_type, holder.operation.result.type
+        is_torch = holder.operation.name.startswith("torch.")
+        # Torch's types have a sign, and the builtin tensors that stand for them have none.
+        element = str(tensor.element_type)
+        element = re.sub("^[su]i", "i", element) if is_torch else element
+
+        def tensor_of(element: str) -> Type:
+            return ir.RankedTensorType.get(tensor.shape, ir.Type.parse(element), tensor.encoding)
+
+        def cast(name: str, mlir_type: Type, value: Value) -> Value:
+            load_dialects(mlir_type.context, name.partition(".")[0])
+            return ir.Operation.create(name, [mlir_type], [value]).result
+
+        value = self._load(blob, tensor_of(_STORED_AS.get(element, element)))
+        if element in _STORED_AS:
+            value = cast(_cast_name(holder.operation.name, element), tensor_of(element), value)
+        if is_torch:
+            by_value = ir.Type.parse(str(result).replace("!torch.tensor", "!torch.vtensor"))
+            value = cast("torch_c.from_builtin_tensor", by_value, value)
+            value = value if by_value == result else cast("torch.copy.to_tensor", result, value)
+        return value
+
+    def _load(self, blob: Blob, mlir_type: Type) -> Value:
+        """The load of a global, which equal constants share."""
+        ir = self._ir
+        if (blob, mlir_type) not in self._globals:
+            name = self._globals[blob, mlir_type] = self._fresh_name("constant")
+            definition = {
+                "sym_name": ir.StringAttr.get(name),
+                "sym_visibility": ir.StringAttr.get("private"),
+                "type": ir.TypeAttr.get(mlir_type),
+                "initial_value": self._add(name, blob, mlir_type),
             }
-            here = ir.InsertionPoint(constant_op)
-            value = ir.Operation.create(
-                "util.global.load", results=[mlir_type], attributes=reference, ip=here
-            ).result
-            if mlir_type != wanted:
-                cast = _cast_name(constant_op.name, element)
-                value = ir.Operation.create(cast, [wanted], [value], ip=here).result
-        constant_op.result.replace_all_uses_with(value)
-        constant_op.erase()
+            start = ir.InsertionPoint.at_block_begin(self._body)
+            ir.Operation.create("util.global", attributes=definition, ip=start)
+        reference = {
+            "global": ir.FlatSymbolRefAttr.get(self._globals[blob, mlir_type]),
+            "is_immutable": ir.UnitAttr.get(),
+        }
+        return ir.Operation.create("util.global.load", [mlir_type], attributes=reference).result
 
     def _fresh_name(self, stem: str) -> str:
         while (name := f"{stem}_{self._serial}") in self._names or name in self._symbols:
@@ -170,8 +161,4 @@ class _Parameters:
 def _cast_name(constant_name: str, element: str) -> str:
     if constant_name == "stablehlo.constant":
         return "stablehlo.bitcast_convert"
-    return "arith.index_cast" if element == "index" else "arith.bitcast"
-
-
-def _symbol(operation: Operation) -> str:
-    return str(operation.attributes["sym_name"].value_bytes, "utf-8", "replace")
+    return {"index": "arith.index_cast", "f64": "arith.bitcast"}.get(element, "tensor.bitcast")

@@ -10,9 +10,12 @@ resources, and MLIR renames whichever comes second. So each MLIR context has a r
 3. It holds ids and pointers: no blob, and no wrapper, which would keep the MLIR context alive.
 """
 
+import math
 import re
 import threading
 import weakref
+
+import numpy as np
 
 from arena import ArenaError, Blob, Context, StaleBlobError
 from arena.mlir._bindings import Attribute, MlirContext, Type, bindings, capsule_address
@@ -41,13 +44,13 @@ class Registry(bytearray):
                 f"Drop the IR that mentions it, and keep IR in use among the roots of gc: {error}"
             ) from None
 
-    def attribute(self, blob: Blob, mlir_type: Type) -> Attribute:
+    def attribute(self, blob: Blob, mlir_type: Type, *, aligned: bool) -> Attribute:
         """The one resource attribute of this type over a blob."""
         ir, mlir_context = bindings(mlir_type), mlir_type.context
         identity = blob.id, capsule_address(mlir_type._CAPIPtr)
-        lent = blob.lend()
+        lent = blob.lend(aligned=aligned)
         # Declaring more would go into bytecode, which then parses only from an aligned buffer.
-        alignment = blob.dtype.alignment
+        alignment = math.gcd(blob.dtype.alignment, np.asarray(lent).ctypes.data)
         with _lock:
             if identity in self._capsules:
                 return ir.DenseResourceElementsAttr(

@@ -2,9 +2,19 @@
 
 import re
 
+import ml_dtypes
 import numpy as np
 
 import arena
+
+DTYPES = {
+    "i1": bool,
+    **{f"i{8 * size}": f"i{size}" for size in (1, 2, 4, 8)},
+    **{f"ui{8 * size}": f"u{size}" for size in (1, 4)},
+    **{f"f{8 * size}": f"f{size}" for size in (2, 4, 8)},
+    "bf16": ml_dtypes.bfloat16,
+    "f8E4M3FN": ml_dtypes.float8_e4m3fn,
+}
 
 
 def new_context(ir):
@@ -65,6 +75,19 @@ def returned(ctx, module):
     owners = [value.owner for value in operations(module)[-1].operands]
     assert all(owner.name.endswith(".constant") for owner in owners), "it was not folded"
     return [arena.mlir.blob(ctx, owner.attributes["value"]).numpy() for owner in owners]
+
+
+def folded_both_ways(ctx, ir, text, result, operands, dialect):
+    """Our values for `text` on resources %a, %b and %c, and the same module on dense operands."""
+    blobs = {name: ctx.put(array) for name, array in zip("abc", operands, strict=False)}
+    ours = function(ir, f"%r = {text}\n return %r : {result}", dialect=dialect, **blobs)
+    dense = ours.operation.get_asm(use_local_scope=True)
+    for blob in blobs.values():
+        key = str(arena.mlir.attribute(blob, ir.Context.current)).partition(" ")[0]
+        dense = dense.replace(key, literal(blob.numpy()))
+    assert arena.mlir.fold(ctx, ours).left == []
+    assert ours.operation.verify()
+    return returned(ctx, ours)[0], ir.Module.parse(dense)
 
 
 def literal(array):

@@ -81,6 +81,29 @@ def test_lazy_mapped_and_adopted_blobs_become_attributes(ctx, ir, tmp_path):
         assert_same_bits(arena.mlir.blob(ctx, through_bytecode(ir, attribute)).numpy(), array)
 
 
+def test_a_misaligned_blob_is_lent_in_place_only_on_request(ctx, tmp_path):
+    large = np.arange(1 << 18, dtype=np.float32)
+    (tmp_path / "data").write_bytes(b"1" + large.tobytes())
+    blob = ctx.map_file(tmp_path / "data", np.float32, large.shape, offset=1)
+    in_place = blob.lend(aligned=False)
+    assert ctx.stats().resident_bytes == 0
+    aligned = np.frombuffer(blob.lend(), np.float32)
+    assert aligned.flags.aligned and blob.numpy().flags.aligned
+    assert np.shares_memory(aligned, np.asarray(blob.lend()))
+    assert bytes(in_place) == aligned.tobytes() == large.tobytes()
+    ctx.gc([])
+    assert ctx.stats().resident_bytes == 0
+
+
+def test_a_view_shares_the_bytes_of_an_attribute_and_outlives_them(ctx, ir):
+    lazy = ctx.put(WEIGHTS).T * 2
+    arena.mlir.attribute(lazy, ir.Context.current)
+    view = lazy.numpy()
+    assert np.shares_memory(view, np.asarray(lazy.lend()))
+    ctx.gc([])
+    assert_same_bits(view, WEIGHTS.T * 2)
+
+
 def test_the_same_blob_gives_the_same_attribute_on_any_thread(ctx, ir):
     blob, mlir = ctx.put(WEIGHTS), ir.Context.current
     with ThreadPoolExecutor(4) as pool:

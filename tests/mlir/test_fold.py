@@ -1,3 +1,6 @@
+import tracemalloc
+
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -223,8 +226,10 @@ def test_the_codes_of_a_quantized_constant_are_not_taken_for_its_values(ctx, ire
         return %r : tensor<1024xi1>"""
     module = function(iree, body)
     before = str(module)
-    arena.mlir.fold(ctx, module)
-    assert arena.mlir.externalize(ctx, module) == {}
+    [left] = arena.mlir.fold(ctx, module).left
+    assert (left.op, left.reason) == ("stablehlo.constant", "unsupported")
+    with pytest.warns(UserWarning, match="2 large constants of 2,048 bytes in stablehlo.constant"):
+        assert arena.mlir.externalize(ctx, module) == {}
     assert str(module) == before
 
 
@@ -296,6 +301,39 @@ def test_a_gc_in_the_progress_callback_spares_the_results(ctx, ir):
     assert_same_bits(returned(ctx, module)[0], -WEIGHTS)
 
 
+@pytest.mark.parametrize("element", ["i1", "ui8", "bf16", "f32", "index"])
+def test_a_small_result_is_dense_and_keeps_no_blob(ctx, iree, element):
+    dtype = {"i1": bool, "ui8": "u1", "bf16": ml_dtypes.bfloat16, "f32": "f4", "index": "i8"}
+    values = (np.arange(2048) % 5).astype(dtype[element])
+    whole, part = f"tensor<2048x{element}>", f"tensor<2x5x{element}>"
+    dialect = "arith" if element == "index" else "stablehlo"
+    body = f"""
+        %w = {dialect}.constant {literal(values)} : {whole}
+        %s = tensor.extract_slice %w[1] [10] [1] : {whole} to tensor<10x{element}>
+        %r = tensor.expand_shape %s [[0, 1]] output_shape [2, 5] : tensor<10x{element}> into {part}
+        return %r : {part}"""
+    module = function(iree, body)
+    arena.mlir.fold(ctx, module)
+    assert ctx.stats().live_blobs == 0
+    assert_same_bits(returned(ctx, module)[0], values[1:11].reshape(2, 5))
+
+
+def test_no_call_prints_a_dense_constant_to_learn_its_kind(ctx, ir):
+    module = ir.Module.create()
+    for array in np.arange(1 << 18, dtype="f4"), np.arange(1 << 17, dtype="c8"):
+        tensor = arena.mlir.attribute(ctx.put(array), module.context).type
+        value = ir.DenseElementsAttr.get(array.view("u1"), type=tensor)
+        ir.Context.current.get_dialect_descriptor("arith")
+        where = ir.InsertionPoint(module.body)
+        ir.Operation.create("arith.constant", [tensor], attributes={"value": value}, ip=where)
+    tracemalloc.start()
+    try:
+        arena.mlir.fold(ctx, module)
+        assert tracemalloc.get_traced_memory()[1] < 1 << 19
+    finally:
+        tracemalloc.stop()
+
+
 def test_invalid_ir_is_refused(ctx, ir):
     text = "func.func @f() { %w = arith.constant dense_resource<w> : $w\n %r = arith.addf %w, %w"
     text = f"{text} : $w\n return }}".replace("$w", "tensor<4xf32>")
@@ -322,7 +360,7 @@ def test_a_fold_spares_the_callers_blobs_and_can_be_rolled_back_on_a_clone(ctx, 
 @pytest.mark.parametrize("seed", range(25))
 def test_any_expression_keeps_its_values_and_stays_within_the_allowance(ctx, iree, seed):
     rng = np.random.default_rng(seed)
-    arrays = {name: rng.integers(1, 99, 64, np.int32) for name in "abc"}
+    arrays = {name: rng.integers(1, 99, 256, np.int32) for name in "abc"}
     values, lines = dict(arrays), []
     steps = {"addi": np.add, "muli": np.multiply, "xori": np.bitwise_xor, "remsi": np.fmod}
     for index in range(12):
@@ -334,7 +372,7 @@ def test_any_expression_keeps_its_values_and_stays_within_the_allowance(ctx, ire
     lines.append(f"return %{', %'.join(outputs)} : $a, $a, $a")
     module = function(iree, "\n".join(lines), **{n: ctx.put(a) for n, a in arrays.items()})
 
-    allowance = 256 * int(rng.integers(4))
+    allowance = 1024 * int(rng.integers(4))
     policy = arena.FoldPolicy(allowance=allowance, skip=rng.choice(["arith.xori", "none"]))
     report = arena.mlir.fold(ctx, module, policy)
     assert report.bytes_after <= report.bytes_before + allowance

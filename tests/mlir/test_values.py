@@ -2,21 +2,12 @@
 
 import ctypes
 
-import ml_dtypes
 import numpy as np
 import pytest
 
 import arena
-from tests.mlir.modules import assert_same_bits, function, literal, new_context, returned
+from tests.mlir.modules import DTYPES, assert_same_bits, folded_both_ways, function, returned
 
-DTYPES = {
-    "i1": bool,
-    **{f"i{8 * size}": f"i{size}" for size in (1, 2, 4, 8)},
-    **{f"ui{8 * size}": f"u{size}" for size in (1, 4)},
-    **{f"f{8 * size}": f"f{size}" for size in (2, 4, 8)},
-    "bf16": ml_dtypes.bfloat16,
-    "f8E4M3FN": ml_dtypes.float8_e4m3fn,
-}
 FLOATS, WIDE_FLOATS = ["f8E4M3FN", "bf16", "f16", "f32", "f64"], ["f32", "f64"]
 INTEGERS = ["i8", "i16", "i32", "i64"]
 SIZE = 256
@@ -52,19 +43,6 @@ def divisible(element):
 
 def tensor(element):
     return f"tensor<{SIZE}x{element}>"
-
-
-def folded_both_ways(ctx, ir, text, result, operands, dialect):
-    """Our values for `text` on resources %a, %b and %c, and the same module on dense operands."""
-    blobs = {name: ctx.put(array) for name, array in zip("abc", operands, strict=False)}
-    ours = function(ir, f"%r = {text}\n return %r : {result}", dialect=dialect, **blobs)
-    dense = ours.operation.get_asm(use_local_scope=True)
-    for blob in blobs.values():
-        key = str(arena.mlir.attribute(blob, ir.Context.current)).partition(" ")[0]
-        dense = dense.replace(key, literal(blob.numpy()))
-    assert arena.mlir.fold(ctx, ours).left == []
-    assert ours.operation.verify()
-    return returned(ctx, ours)[0], ir.Module.parse(dense)
 
 
 @pytest.fixture
@@ -302,24 +280,6 @@ def test_layout_operations(ctx, iree, text, shape, expected):
     module = function(iree, body.replace("$r", f"tensor<{shape}xf32>"), a=ctx.put(array))
     arena.mlir.fold(ctx, module)
     assert_same_bits(returned(ctx, module)[0], expected(array))
-
-
-@pytest.fixture
-def like_stablehlo(ctx, ir):
-    from jaxlib.mlir import ir as reference
-    from jaxlib.mlir.dialects import stablehlo
-
-    def compare(text, result, *operands, rtol=0):
-        ours, dense = folded_both_ways(ctx, ir, f"stablehlo.{text}", result, operands, "stablehlo")
-        with new_context(reference):
-            (value,) = stablehlo.eval_module(reference.Module.parse(str(dense)), [])
-            expected = arena.mlir.blob(ctx, value).numpy()
-        if rtol:
-            np.testing.assert_allclose(ours, expected, rtol=rtol, strict=True)
-        else:
-            assert_same_bits(ours, expected)
-
-    return compare
 
 
 def test_stablehlo_arithmetic(like_stablehlo):
