@@ -1,7 +1,6 @@
 """The MLIR host, beside MLIR's own dense constants and its two ways of getting rid of them."""
 
 import io
-import runpy
 import tempfile
 import time
 from pathlib import Path
@@ -13,7 +12,6 @@ from iree.compiler.passmanager import PassManager
 import arena
 from benchmarks.harness import (
     DOCS,
-    ROOT,
     Figure,
     MiB,
     benchmark,
@@ -168,15 +166,6 @@ def one_compilation():
             )
             times = [1000 * min(run.result["seconds"]) for run in (ours, theirs)]
             yield Figure(f"Time, {what}", times[0], "ms", name, times[1], max_ratio=1)
-
-
-@benchmark
-def with_iree():
-    """`examples/iree_jit.py` for 10 compilations, each with a 16 MiB weight: folded, compiled,
-    run by IREE and compared with NumPy."""
-    example = runpy.run_path(str(ROOT / "examples" / "iree_jit.py"))
-    sizes = list(example["compilations"](10))
-    yield Figure(GROWTH, growth(sizes), "MiB", at_most=4)
 
 
 @benchmark

@@ -6,6 +6,7 @@ docs/mlir.md.
 
 from arena.mlir._constants import attribute, blob
 from arena.mlir._fold import fold
+from arena.mlir._onnx import from_onnx
 from arena.mlir._parameters import externalize
 from arena.mlir._provider import parameter_provider
 from arena.mlir._tracing import check
@@ -16,5 +17,6 @@ __all__ = [
     "check",
     "externalize",
     "fold",
+    "from_onnx",
     "parameter_provider",
 ]

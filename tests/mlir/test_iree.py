@@ -1,6 +1,4 @@
 import re
-import runpy
-from pathlib import Path
 
 import ml_dtypes
 import numpy as np
@@ -8,38 +6,13 @@ import pytest
 
 import arena
 from tests.mlir.modules import assert_same_bits, function, literal, names, parse, with_resource
+from tests.mlir.running import in_iree
 
-EXAMPLE = Path(__file__).parents[2] / "examples" / "iree_jit.py"
 WEIGHTS = np.arange(512, dtype=np.float32)
 TYPE = "tensor<512xf32>"
 
 
-@pytest.fixture(scope="module")
-def run():
-    """Compile the text of a module with IREE, and call its `main`."""
-    import iree.runtime
-    from iree.compiler import ir
-    from iree.compiler.api import Session
-
-    example = runpy.run_path(str(EXAMPLE))
-
-    def run(module, parameters, x, *flags):
-        session = Session()
-        session.set_flags(*example["FLAGS"], *flags)
-        program = example["compile_module"](session, ir.Module.parse(str(module), session.context))
-        return example["run"](iree.runtime.Config("local-sync"), program, parameters, x)
-
-    return run
-
-
-def test_the_example_runs(capsys):
-    runpy.run_path(str(EXAMPLE), run_name="__main__")
-    output = capsys.readouterr().out
-    assert "from 8 to 16 MiB. Rolled back: 0 bytes stay" in output
-    assert output.count("matches NumPy") == 5
-
-
-def test_iree_runs_a_module_whose_constants_of_every_kind_became_parameters(ctx, ir, run):
+def test_iree_runs_a_module_whose_constants_of_every_kind_became_parameters(ctx, ir):
     text = f"""
     func.func @main(%x: $t) -> $t {{
       %ours = arith.constant dense_resource<ours> : $t
@@ -66,10 +39,10 @@ def test_iree_runs_a_module_whose_constants_of_every_kind_became_parameters(ctx,
     assert "dense_resource" not in str(module)
     ctx.gc([module, parameters])
     expected = WEIGHTS * WEIGHTS + 6 * WEIGHTS + 1 + half.astype("f4")
-    assert_same_bits(run(module, parameters, WEIGHTS), expected)
+    assert_same_bits(in_iree(module, parameters, WEIGHTS), expected)
 
 
-def test_globals_give_their_parameters_distinct_plain_names(ctx, iree, run):
+def test_globals_give_their_parameters_distinct_plain_names(ctx, iree):
     text = """
     util.global private @"a b" = dense_resource<a> : $t
     util.global private @"a\\22b" = dense_resource<b> : $t
@@ -91,7 +64,7 @@ def test_globals_give_their_parameters_distinct_plain_names(ctx, iree, run):
     parameters = arena.mlir.externalize(ctx, module)
     assert list(parameters) == ["a_b", "a_b_0", "constant_0", "constant_1"]
     expected = np.where(mask[:512], WEIGHTS, -WEIGHTS) + WEIGHTS * (WEIGHTS + 1)
-    assert_same_bits(run(module, parameters, WEIGHTS), expected)
+    assert_same_bits(in_iree(module, parameters, WEIGHTS), expected)
 
 
 def adding(ir, dialect, element, conversion, values):
@@ -121,31 +94,33 @@ def adding(ir, dialect, element, conversion, values):
     ids=["unsigned", "index_tensor"],
 )
 def test_iree_runs_parameters_of_types_that_it_converts(
-    ctx, iree, run, dialect, element, dtype, conversion
+    ctx, iree, dialect, element, dtype, conversion
 ):
     module = adding(iree, dialect, element, conversion, (WEIGHTS * 100).astype(dtype))
     parameters = arena.mlir.externalize(ctx, module)
     assert parameters["constant_0"].dtype == dtype
-    assert_same_bits(run(module, parameters, WEIGHTS), WEIGHTS * 101)
+    assert_same_bits(in_iree(module, parameters, WEIGHTS), WEIGHTS * 101)
 
 
-def test_iree_never_reads_an_f64_parameter_as_f32(ctx, iree, run):
+def test_iree_never_reads_an_f64_parameter_as_f32(ctx, iree):
     module = adding(
         iree, "arith", "f64", "%floats = arith.truncf %w : $w to $t", WEIGHTS.astype("f8")
     )
     parameters = arena.mlir.externalize(ctx, module)
-    result = run(module, parameters, WEIGHTS, "--iree-input-demote-f64-to-f32=false")
+    result = in_iree(module, parameters, WEIGHTS, flags=["--iree-input-demote-f64-to-f32=false"])
     assert_same_bits(result, WEIGHTS * 2)
     with pytest.raises(RuntimeError, match="could not compile"):
-        run(module, parameters, WEIGHTS, "--iree-input-demote-f64-to-f32=true")
+        in_iree(module, parameters, WEIGHTS, flags=["--iree-input-demote-f64-to-f32=true"])
 
 
 @pytest.mark.parametrize("element", ["f64", "index"])
 def test_a_global_whose_type_iree_narrows_keeps_its_value(ctx, iree, element):
     text = f"util.global private @w = {literal(np.arange(512))} : tensor<512x{element}>"
-    assert arena.mlir.externalize(ctx, iree.Module.parse(text)) == {}
+    with pytest.warns(UserWarning, match="1 large constant of 4,096 bytes in util.global"):
+        assert arena.mlir.externalize(ctx, iree.Module.parse(text)) == {}
 
 
+@pytest.mark.filterwarnings("ignore:externalize leaves 1 large constant")
 def test_a_name_that_the_module_already_uses_is_not_given_again(ctx, iree):
     text = f"""
     util.global private @old = #stream.parameter.named<"mine"::"w"> : {TYPE}
@@ -178,6 +153,97 @@ def test_a_build_without_irees_dialects_says_what_to_do(ctx):
 
     with pytest.raises(arena.ArenaError, match="allow_unregistered_dialects"):
         arena.mlir.externalize(ctx, ir.Module.parse("module {}", ir.Context()))
+
+
+@pytest.mark.parametrize(
+    ("element", "dtype", "use"),
+    [
+        ("i1", bool, "%r = stablehlo.select %s, %x, %zeros : tensor<64xi1>, $f"),
+        ("ui8", "u1", "%r = stablehlo.convert %s : ($s) -> $f"),
+    ],
+)
+@pytest.mark.parametrize("way", ["fold", "externalize"])
+def test_iree_compiles_small_constants_of_types_that_it_takes_only_as_dense(
+    ctx, iree, element, dtype, use, way
+):
+    text = f"""func.func @main(%x: $f) -> $f {{
+      %w = stablehlo.constant dense_resource<w> : $w
+      %zeros = stablehlo.constant dense<0.0> : $f
+      %s = stablehlo.slice %w [0:64] : ($w) -> $s
+      {use}
+      return %r : $f }}""".replace("$f", "tensor<64xf32>").replace("$s", f"tensor<64x{element}>")
+    values = (np.arange(512) % 3).astype(dtype)
+    module = parse(iree, text.replace("$w", f"tensor<512x{element}>"), w=ctx.put(values))
+    getattr(arena.mlir, way)(ctx, module)
+    assert "dense_resource" not in str(module)
+    assert_same_bits(in_iree(module, {}, np.ones(64, "f4")), values[:64].astype("f4"))
+
+
+@pytest.mark.parametrize(("element", "dtype"), [("f32", "f4"), ("ui8", "u1")])
+def test_iree_runs_the_parameters_of_a_tosa_module(ctx, iree, element, dtype):
+    use = "tosa.add %w, %x : ($t, $t) -> $t" if dtype == "f4" else "tensor.cast %w : $t to $t"
+    text = f"""func.func @main(%x: $t) -> $t {{
+      %w = "tosa.const"() <{{values = dense_resource<w> : $t}}> : () -> $t
+      %r = {use}
+      return %r : $t }}""".replace("$t", f"tensor<1024x{element}>")
+    values = np.arange(1024).astype(dtype)
+    module = iree.Module.parse(with_resource(text, values))
+    parameters = arena.mlir.externalize(ctx, module)
+    assert "tosa.const" not in names(module)
+    assert in_iree(module, parameters, np.zeros_like(values)).tobytes() == values.tobytes()
+
+
+@pytest.mark.parametrize(("element", "dtype"), [("f32", "f4"), ("si64", "i8"), ("ui8", "u1")])
+def test_iree_runs_the_parameters_of_a_torch_module(ctx, iree, element, dtype):
+    values = (np.arange(1024) % 100).astype(dtype)
+    text = f"""func.func @main(%x: $f) -> $f {{
+      %w = torch.vtensor.literal({literal(values)} : tensor<1024x{element}>) : $w
+      %r = torch.aten.mul.Tensor %x, %w : $f, $w -> $f
+      return %r : $f }}""".replace("$f", "!torch.vtensor<[1024],f32>")
+    module = iree.Module.parse(text.replace("$w", f"!torch.vtensor<[1024],{element}>"))
+    [left] = arena.mlir.fold(ctx, module).left
+    assert (left.op, left.reason) == ("torch.vtensor.literal", "unsupported")
+    parameters = arena.mlir.externalize(ctx, module)
+    assert list(parameters.values()) == [ctx.put(values)]
+    assert_same_bits(in_iree(module, parameters, np.ones(1024, "f4")), values.astype("f4"))
+
+
+def test_a_mutable_torch_literal_becomes_a_copy_of_its_parameter(ctx, iree):
+    text = f"""func.func @main() -> $w {{
+      %w = torch.tensor.literal({literal(WEIGHTS)} : {TYPE}) : $w
+      return %w : $w }}""".replace("$w", "!torch.tensor<[512],f32>")
+    module = iree.Module.parse(text)
+    assert list(arena.mlir.externalize(ctx, module).values()) == [ctx.put(WEIGHTS)]
+    assert names(module)[-1] == "torch.copy.to_tensor"
+    assert module.operation.verify()
+
+
+@pytest.mark.parametrize(
+    "holder",
+    [
+        '"test.weight"() {data = $w : tensor<512xf32>} : () -> ()',
+        '"test.outer"() ({ ^bb0: }) {data = [$w : tensor<512xf32>]} : () -> ()',
+        "%0 = arith.constant $w : tensor<256xcomplex<f32>>",
+        "%0 = arith.constant sparse<[[0], [1]], [1.0, 2.0]> : tensor<512xf32>",
+    ],
+)
+def test_a_large_constant_that_cannot_be_handled_is_told_of(ctx, ir, holder):
+    module = ir.Module.parse(holder.replace("$w", literal(WEIGHTS)))
+    [left] = arena.mlir.fold(ctx, module).left
+    assert "1 large constant of 2,048 bytes" in left.detail
+    with pytest.warns(UserWarning, match="1 large constant of 2,048 bytes") as caught:
+        assert arena.mlir.externalize(ctx, module) == {}
+    assert caught[0].filename == __file__
+
+
+def test_providers_share_one_aligned_copy_of_a_misplaced_weight(ctx, tmp_path):
+    (tmp_path / "data").write_bytes(bytes(4 + (1 << 20)))
+    blob = ctx.map_file(tmp_path / "data", np.float32, 1 << 18, offset=4)
+    providers = [arena.mlir.parameter_provider({"w": blob}) for _ in range(3)]
+    assert 1 << 20 <= ctx.stats().pinned_bytes < 2 << 20
+    assert ctx.stats().live_blobs == 1
+    providers.clear()
+    assert ctx.stats().pinned_bytes == 0
 
 
 def test_a_provider_holds_the_blobs_own_bytes_until_it_goes(ctx):

@@ -1,0 +1,39 @@
+"""Modules, compiled and run by IREE and by XLA."""
+
+import functools
+import io
+import runpy
+from pathlib import Path
+
+import numpy as np
+
+EXAMPLE = Path(__file__).parents[2] / "examples" / "iree_jit.py"
+
+
+@functools.cache
+def example():
+    return runpy.run_path(str(EXAMPLE))
+
+
+def in_iree(module, parameters, *inputs, flags=()):
+    """The first result of `main`. The module may be of any build, and is not changed."""
+    import iree.runtime
+    from iree.compiler import ir
+    from iree.compiler.api import Session
+
+    session = Session()
+    session.set_flags(*example()["FLAGS"], *flags)
+    program = example()["compile_module"](session, ir.Module.parse(str(module), session.context))
+    return example()["run"](iree.runtime.Config("local-sync"), program, parameters, *inputs)
+
+
+def in_xla(module, *arguments):
+    """The results of `main`."""
+    import jax
+
+    [device] = jax.devices("cpu")
+    bytecode = io.BytesIO()
+    module.operation.write_bytecode(bytecode)
+    executable = device.client.compile_and_load(bytecode.getvalue(), [device])
+    results = executable.execute([jax.device_put(np.asarray(each)) for each in arguments])
+    return [np.asarray(result) for result in results]
