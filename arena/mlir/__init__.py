@@ -6,6 +6,7 @@ docs/mlir.md.
 
 from arena.mlir._constants import attribute, blob
 from arena.mlir._fold import fold
+from arena.mlir._hoist import hoist
 from arena.mlir._onnx import from_onnx
 from arena.mlir._parameters import externalize
 from arena.mlir._provider import parameter_provider
@@ -18,5 +19,6 @@ __all__ = [
     "externalize",
     "fold",
     "from_onnx",
+    "hoist",
     "parameter_provider",
 ]
