@@ -3,25 +3,16 @@
 import math
 import os
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from arena import Blob, Context
 from arena._heap.arguments import as_dtype, as_shape
 from arena._heap.reopened_file import ReopenedFile
-from arena._heap.sources import Mapped, Stored, source_of
+from arena._heap.sources import Mapped, source_of
 
 Vouch = Callable[[os.stat_result | None], object]
-
-
-class Place(NamedTuple):
-    """Where a mapped blob's bytes lie. The descriptor is valid for as long as this exists."""
-
-    path: str
-    descriptor: int
-    offset: int
-    owner: object
 
 
 def map_reopened(
@@ -44,19 +35,6 @@ def voucher_of(blob: Blob) -> Vouch | None:
         return None
     source.file.check()
     return source.file.vouch
-
-
-def place_of(blob: Blob) -> Place | None:
-    """For a blob of `map_file`. Raises `FormatError` if the file has changed since."""
-    source = source_of(blob)
-    if not isinstance(source, Mapped) or isinstance(source.file, ReopenedFile):
-        return None
-    source.file._check()
-    return Place(source.file.path, source.file._descriptor, source.offset, source.file)
-
-
-def is_stored(blob: Blob) -> bool:
-    return isinstance(source_of(blob), Stored)
 
 
 def files_under(blobs: Iterable[Blob]) -> set[str]:

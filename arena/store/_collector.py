@@ -96,6 +96,7 @@ def verify(folder: Folder) -> dict[str, Any]:
             file
             for file, status in suspects.items()
             if _identity(folder.status(file)) == _identity(status)
+            and os.path.lexists(folder.path_of(file))
         }
         if unnamed := damaged - keepers.named:
             _remove(folder, unnamed)

@@ -4,6 +4,8 @@ import os
 import re
 import time
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from pathlib import Path
 
 from blake3 import blake3
 
@@ -58,9 +60,24 @@ def settle(status: os.stat_result) -> bool:
     Two writes within one tick of the clock leave the same times. A digest that is taken between
     them must not be remembered.
     """
-    tick = _CLOCK_TICK_NS if status.st_ctime_ns % 10_000_000 else _COARSE_TICK_NS
+    tick = _COARSE_TICK_NS if _is_coarse(status.st_ctime_ns) else _CLOCK_TICK_NS
     wait = status.st_ctime_ns + tick - time.time_ns()
     if 0 < wait <= _CLOCK_TICK_NS:
         time.sleep(wait / 1e9)
     # A time far ahead is from a clock that was wrong, and the next write will not repeat it.
     return not _CLOCK_TICK_NS < wait < 2 * _COARSE_TICK_NS
+
+
+def outwait(change_time: int, probe: Path) -> None:
+    """As `settle`, but only for as long as `probe`, on the same file system, shows it is needed."""
+    with suppress(OSError):
+        for attempt in range(0 if _is_coarse(change_time) else _CLOCK_TICK_NS // 1_000_000):
+            os.utime(probe)
+            if probe.stat().st_ctime_ns > change_time:
+                return
+            if attempt:  # Linux 6.13 and later give a finer time to what was just looked at.
+                time.sleep(0.001)
+
+
+def _is_coarse(nanoseconds: int) -> bool:
+    return nanoseconds % 10_000_000 == 0

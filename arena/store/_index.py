@@ -187,8 +187,8 @@ class Index:
 
     def _write(self, *statements: tuple[str, list[Any]]) -> None:
         def write(db: sqlite3.Connection) -> None:
-            db.execute("BEGIN")
             with db:
+                db.execute("BEGIN")
                 for statement, rows in statements:
                     db.executemany(statement, rows)
 
@@ -245,8 +245,8 @@ class Index:
 
     def _create(self, db: sqlite3.Connection) -> None:
         db.execute("PRAGMA auto_vacuum = FULL")
-        db.execute("BEGIN")
         with db:
+            db.execute("BEGIN")
             for statement in _SCHEMA:
                 db.execute(statement)
             db.executemany(_UPSERT_FILE, [(*file, 0) for file in self._sizes_on_disk().items()])

@@ -20,6 +20,7 @@ READ = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
 no_fork = threading.RLock()
 """While a thread has this, no other forks. It also lets one thread at a time lock a store."""
 
+_locked: set[str] = set()
 _workspaces: set[int] = set()
 
 
@@ -27,8 +28,16 @@ _workspaces: set[int] = set()
 def locked(folder: str) -> Iterator[None]:
     """Have a store to oneself. The block must be short, and call nothing of the user's."""
     with no_fork, opened(folder, os.O_RDONLY | os.O_DIRECTORY) as descriptor:
-        fcntl.flock(descriptor, fcntl.LOCK_EX)
-        yield
+        if folder in _locked:  # To wait would be to wait for oneself.
+            raise RuntimeError(
+                f"a signal handler or a finalizer used the store {folder} amid another call on it"
+            )
+        try:
+            _locked.add(folder)
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+            yield
+        finally:
+            _locked.discard(folder)
 
 
 @contextmanager
@@ -67,7 +76,7 @@ def remove(path: str) -> None:
 def clear_ownerless(folder: str) -> list[str]:
     """Remove what dead processes left in `folder`, if possible. Gives the paths of the rest."""
     owned = []
-    for name in os.listdir(folder):
+    for name in os.listdir(folder) if os.path.lexists(folder) else ():  # A copy may lack it.
         path = os.path.join(folder, name)
         try:
             with no_fork, opened(path) as descriptor:

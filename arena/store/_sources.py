@@ -8,7 +8,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from arena import Blob, FormatError
-from arena._host import mapping
+from arena._host import mapping, recipes
 from arena._host.files import StrPath
 from arena.store import _locks
 from arena.store._digests import digest_in, digest_of_chunks, digest_of_file, identity, settle
@@ -18,6 +18,7 @@ from arena.store._tensors import HeldFile
 
 _CHEAPER_TO_READ = 4096
 _MOST_IN_MEMORY = 10_000
+_FIRST_REAL_TIME = 1_000_000_000  # 2001. A reproducible image gives all its files an earlier one.
 
 _of_stored_blobs = weakref.WeakKeyDictionary[Blob, bytes]()
 
@@ -29,23 +30,27 @@ class Sources:
         """Also all that a read-only store can remember."""
         self._flushed = ""
 
-    def of_blob(self, blob: Blob) -> bytes:
-        """The digest of a blob's bytes."""
+    def of_blob(self, blob: Blob, adopted: dict[Blob, bytes]) -> bytes:
+        """The digest of a blob's bytes.
+
+        Nothing shows a change to adopted memory, so those digests last for one call, in `adopted`.
+        """
 
         def read() -> bytes:
             return digest_of_chunks(chunk.data for chunk in blob.chunks())
 
         if isinstance(file := mapping.voucher_of(blob), HeldFile):
             return digest_in(file.name)
-        if mapping.is_stored(blob):
-            return _of_stored_blobs.get(blob) or _of_stored_blobs.setdefault(blob, read())
-        if blob.nbytes > _CHEAPER_TO_READ and (place := mapping.place_of(blob)):
+        if (origin := recipes.origin(blob)) in ("stored", "adopted"):
+            known = _of_stored_blobs if origin == "stored" else adopted
+            return known.get(blob) or known.setdefault(blob, read())
+        if blob.nbytes > _CHEAPER_TO_READ and (place := recipes.file_range(blob)):
             return self._of_part(place.descriptor, place.path, place.offset, blob.nbytes, read)
         return read()
 
-    def key_of(self, blob: Blob) -> bytes | None:
+    def key_of(self, blob: Blob, adopted: dict[Blob, bytes]) -> bytes | None:
         """None for a recipe that has no key."""
-        return None
+        return recipes.key(blob, lambda source: self.of_blob(source, adopted))
 
     def of_file(self, path: StrPath) -> bytes:
         name = os.fspath(path)
@@ -77,9 +82,10 @@ class Sources:
             digest = read()
             if not is_settled or _identity(os.fstat(descriptor)) != source:
                 return digest
-            with suppress(OSError), self._folder.locked():
-                absolute = os.fsencode(os.path.abspath(path))
-                self._folder.index.remember(absolute, source, part, digest)
+            if status.st_ctime >= _FIRST_REAL_TIME:
+                with suppress(OSError), self._folder.locked():
+                    absolute = os.fsencode(os.path.abspath(path))
+                    self._folder.index.remember(absolute, source, part, digest)
         if len(self._recent) >= _MOST_IN_MEMORY:
             self._recent.clear()
         self._recent[source, part] = digest

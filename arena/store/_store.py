@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from arena import Blob, BudgetExceededError, Collection, Context, FormatError
+from arena._host import recipes
 from arena._host.arguments import as_size, require_context, require_named_blobs
 from arena._host.files import StrPath
 from arena._host.syncing import sync
@@ -136,36 +137,28 @@ class Store:
         return f"Store({self._folder.path!r}, limit={self.limit})"
 
     def _obtain(self, blobs: Sequence[Blob], hold: Hold) -> list[Entry]:
-        entries = self._entries
-        wanted = [self._wanted(blob) for blob in blobs]
-        found = entries.find_all(wanted, hold)
-        missing = [place for place, entry in enumerate(found) if entry is None]
-        entries.require_fit(max((blobs[place].nbytes for place in missing), default=0))
-        small = [place for place in missing if blobs[place].nbytes < _SMALL]
-        if len(small) > _FEW:
-            count = min(_BATCH_FILES, _BATCH_BYTES // max(1, *(blobs[at].nbytes for at in small)))
-            for start in range(0, len(small), count):
-                batch = small[start : start + count]
-                with self._folder.workspace() as workspace:
-                    made = entries.make_all([wanted[place] for place in batch], workspace, hold)
-                for place, entry in zip(batch, made, strict=True):
-                    found[place] = entry
-        return [
-            entry or entries.make_once(each, hold)
-            for entry, each in zip(found, wanted, strict=True)
-        ]
+        adopted: dict[Blob, bytes] = {}
+        wanted = {blob: self._wanted(blob, adopted) for blob in blobs}
+        found = zip(blobs, self._entries.find_all(list(wanted.values()), hold), strict=True)
+        entries = {blob: entry for blob, entry in found if entry}
+        missing = [blob for blob in blobs if blob not in entries]
+        self._entries.require_fit(max((blob.nbytes for blob in missing), default=0))
+        for batch in _batches(missing):
+            made = self._entries.make_once([wanted[blob] for blob in batch], hold)
+            entries.update(zip(batch, made, strict=True))
+        return [entries[blob] for blob in blobs]
 
-    def _wanted(self, blob: Blob) -> Wanted:
-        sources = self._entries.sources
-        key = sources.key_of(blob) if blob.operands else None
+    def _wanted(self, blob: Blob, adopted: dict[Blob, bytes]) -> Wanted:
+        sources, is_lazy = self._entries.sources, recipes.origin(blob) == "lazy"
+        key = sources.key_of(blob, adopted) if is_lazy else None
 
         def write(draft: Draft) -> None:
             with open(draft.path, "xb", buffering=0) as file:
                 blob.write_to(file, 0)
-            if key and key != sources.key_of(blob):
+            if key and key != sources.key_of(blob, adopted):
                 raise FormatError(f"a source of {blob} was rewritten while it was read")
 
-        return Wanted(write, key, None if blob.operands else sources.of_blob(blob).hex())
+        return Wanted(write, key, "" if is_lazy else sources.of_blob(blob, adopted).hex())
 
     def _load(self, ctx: Context, name: str, hold: Hold) -> dict[str, Blob]:
         folder = self._folder
@@ -191,3 +184,13 @@ class Store:
             t: held[t.file].map(ctx, t.dtype, t.shape) for t in dict.fromkeys(tensors.values())
         }
         return {text: blobs[tensor] for text, tensor in tensors.items()}
+
+
+def _batches(blobs: list[Blob]) -> list[list[Blob]]:
+    """What to make together: each blob alone, unless there are many small ones."""
+    small = [blob for blob in blobs if blob.nbytes < _SMALL]
+    if len(small) <= _FEW:
+        return [[blob] for blob in blobs]
+    count = min(_BATCH_FILES, _BATCH_BYTES // max(1, *(blob.nbytes for blob in small)))
+    batches = [small[start : start + count] for start in range(0, len(small), count)]
+    return batches + [[blob] for blob in blobs if blob.nbytes >= _SMALL]

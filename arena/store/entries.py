@@ -21,7 +21,7 @@ from arena import Blob, BudgetExceededError, FormatError
 from arena._host.files import StrPath
 from arena._host.syncing import sync, sync_all, syncing
 from arena.store import _collector, _locks, _names
-from arena.store._digests import FILE_NAME, digest_in, digest_of_file, digest_of_parts, identity
+from arena.store._digests import FILE_NAME, digest_in, digest_of_file, digest_of_parts, identity, outwait
 from arena.store._folder import Folder, ForeignFolder
 from arena.store._holds import Hold
 from arena.store._sources import Sources
@@ -75,7 +75,7 @@ class Wanted(NamedTuple):
 
     write: Callable[[Draft], object]
     key: bytes | None = None
-    file: str | None = None
+    file: str = ""
     """Its name, where the digest of its bytes is known beforehand."""
     suffix: str = ""
 
@@ -109,8 +109,8 @@ class Entries:
 
     def blob_key(self, blob: Blob) -> bytes:
         """A key for a blob's dtype, shape and value. Only a recipe without a key is computed."""
-        return self.sources.key_of(blob) or digest_of_parts(
-            "bytes", str(blob.dtype), str(blob.shape), self.sources.of_blob(blob)
+        return self.sources.key_of(blob, {}) or digest_of_parts(
+            "bytes", str(blob.dtype), str(blob.shape), self.sources.of_blob(blob, {})
         )
 
     def find(self, key: bytes, hold: Hold) -> Entry | None:
@@ -127,7 +127,7 @@ class Entries:
         """
         if not _SUFFIX.fullmatch(suffix):
             raise ValueError(f"{suffix!r} is no suffix: give a dot, then small letters and digits")
-        return self.find(key, hold) or self.make_once(Wanted(write, key, suffix=suffix), hold)
+        return self.find(key, hold) or self.make_once([Wanted(write, key, suffix=suffix)], hold)[0]
 
     def alias(self, key: bytes, entry: Entry, note: object = None) -> Entry:
         """Give an entry that is held a further key, with a note of its own."""
@@ -183,13 +183,16 @@ class Entries:
                 self.store.unrecorded |= identities
         return whole
 
-    def make_once(self, wanted: Wanted, hold: Hold) -> Entry:
-        """Make an entry that was not found, or wait for whoever is making it."""
-        claim = wanted.file or (wanted.key and digest_of_parts(wanted.key).hex())
-        with self.store.workspace(claim or None) as workspace:
-            return self.find_all([wanted], hold)[0] or self.make_all([wanted], workspace, hold)[0]
+    def make_once(self, wanted: Sequence[Wanted], hold: Hold) -> list[Entry]:
+        """Make entries that were not found, or wait for whoever is making just these."""
+        known_as = sorted(filter(None, (each.key or each.file.encode() for each in wanted)))
+        with self.store.workspace(digest_of_parts(*known_as).hex() if known_as else None) as folder:
+            found = self.find_all(wanted, hold)
+            missing = [each for each, entry in zip(wanted, found, strict=True) if entry is None]
+            made = iter(self._make(missing, folder, hold) if missing else ())
+        return [entry or next(made) for entry in found]
 
-    def make_all(self, wanted: Sequence[Wanted], workspace: Path, hold: Hold) -> list[Entry]:
+    def _make(self, wanted: Sequence[Wanted], workspace: Path, hold: Hold) -> list[Entry]:
         """Write entries, sync them together, and give them their names in one step."""
         with _locks.no_fork:
             self.misses += len(wanted)
@@ -207,6 +210,7 @@ class Entries:
             raise
         with self.store.locked():
             statuses = self._publish(written, hold)
+        outwait(max(status.st_ctime_ns for status in statuses.values()), workspace)
         return [
             Entry(self.folder, file, statuses[file], json.loads(note), referents, False)
             for _, _, file, _, referents, note in written
