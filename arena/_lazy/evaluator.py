@@ -7,6 +7,7 @@ import itertools
 import math
 import operator
 import traceback
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
@@ -95,8 +96,6 @@ class Workspace:
     def close(self) -> None:
         level: Workspace | None = self
         while level is not None:
-            for evaluator in level._evaluators.values():
-                evaluator.forget_tasks()
             level._evaluators.clear()
             for lease, _ in (*level._registers, *level._buffers.values()):
                 lease.release()
@@ -181,7 +180,9 @@ class Evaluator:
 
     def __init__(self, workspace: Workspace, program: Program) -> None:
         self.loops, self.favoured, self._steps = program.loops, program.favoured, program.steps
-        self._workspace, heap = workspace, workspace.heap
+        # With no cycle, the memory goes back even if an interrupt keeps the workspace from closing.
+        self._workspace: Workspace = weakref.proxy(workspace)
+        heap = workspace.heap
         self._result = self._steps[-1]
         is_plain_copy = isinstance(self._result.action, Load)
         self._registers = {} if is_plain_copy else _assign_registers(self._steps)
@@ -195,10 +196,6 @@ class Evaluator:
         self._base = workspace.registers(count * self._register_size + window)
         self._window = (self._base + count * self._register_size, window)
         self._prepared: dict[Shape, tuple[list[Task], Shape]] = {}
-
-    def forget_tasks(self) -> None:
-        """They refer to the evaluator, and the cycle would keep the recipe's sources."""
-        self._prepared.clear()
 
     def fill(self, to: int, start: Shape, extent: Shape, steps: Shape = ()) -> None:
         """Write a box of the result at `to`: in C order, or with these steps in bytes."""
@@ -268,20 +265,21 @@ class Evaluator:
 
     def _task(self, step: Step, values: dict[Step, Array]) -> Task:
         out, to = values[step], self._address(step)
+        workspace, window = self._workspace, self._window
         match step.action:
             case Load(read, access):
                 loops = zip(out.shape, access.strides, out.strides, strict=True)
-                tile = native.select(out.itemsize, loops, window=self._window)
+                tile = native.select(out.itemsize, loops, window=window)
                 return lambda corner: read(access.at(corner), to, tile)
             case Positions(access):
                 return functools.partial(_list_positions, access, out)
             case Pick(read):
-                return lambda _: _pick(read, values[step.inputs[0]], out, self._window)
+                return lambda _: _pick(read, values[step.inputs[0]], out, window)
             case Fetch(node, None):
-                return lambda _: fetching.pick(self._workspace, node, values[step.inputs[0]], out)
+                return lambda _: fetching.pick(workspace, node, values[step.inputs[0]], out)
             case Fetch(node, walk):
                 assert walk is not None
-                copy = fetching.tile_copy(self._workspace, node, walk, out.shape, out.strides)
+                copy = fetching.tile_copy(workspace, node, walk, out.shape, out.strides)
                 return lambda corner: copy(corner, to)
             case Compute(kernel, arguments):
                 bound = [values[each] if isinstance(each, Step) else each for each in arguments]
