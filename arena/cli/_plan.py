@@ -1,7 +1,6 @@
 """`arena plan`: the most memory that inference needs, and where each value goes."""
 
 import argparse
-import os
 import re
 from typing import Any
 
@@ -49,16 +48,18 @@ def add_parser(commands: Commands) -> None:
 
 def run(args: argparse.Namespace) -> None:
     import_onnx()
-    from arena._host.files import replacing
+    from arena._host.files import protect_inputs, replacing
+    from arena.onnx._model import files_of
 
     bounds: dict[str, tuple[int, int]] = {}
     for name, ends in args.dim:
         if bounds.setdefault(name, ends) != ends:
             raise ValueError(f"--dim gives two different bounds for {name!r}")
-    if args.svg and os.path.exists(args.svg) and os.path.samefile(args.svg, args.model):
-        raise ValueError(f"--svg {args.svg} is the model itself. Name another file")
     with arena.Context() as ctx:
-        plan = arena.plan.plan(arena.onnx.load(ctx, args.model), bounds)
+        model = arena.onnx.load(ctx, args.model)
+        if args.svg is not None:
+            protect_inputs([args.svg], files_of(model))
+        plan = arena.plan.plan(model, bounds)
     if args.svg is not None:
         with replacing(args.svg) as (file,):
             file.write(plan.to_svg().encode())

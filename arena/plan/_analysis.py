@@ -12,48 +12,42 @@ import math
 from collections import Counter
 from collections.abc import Iterator, Mapping
 
-import numpy as np
 import onnx
 import onnx_ir as ir
 
-from arena.plan import _contents, _limits, _spatial  # noqa: F401  (_spatial registers its rules)
+from arena.plan import _contents, _limits, _spatial, _work  # noqa: F401  (_spatial registers its rules)
 from arena.plan import _sizes as sizes
 from arena.plan._bounds import Bounds, advice, declared_name, dynamic_axes
+from arena.plan._constants import constant_of, result_of
 from arena.plan._errors import PlanError
 from arena.plan._graph import SMALL, DependsOnData, Program, Shape, Step, Tensor, objects
-from arena.plan._kernels import Inference, Kernels
+from arena.plan._inlining import Names, subgraphs
+from arena.plan._kernels import KERNEL_ERRORS, Inference, Kernels
 from arena.plan._shapes import RULES, Measured
 from arena.plan._sizes import Size, Unknown
 
+_MOST_AXES = 64
+# Of a domain that a model does not import, onnxruntime takes the newest opset.
+_NEWEST = {"": onnx.defs.onnx_opset_version(), "ai.onnx.ml": onnx.defs.onnx_ml_opset_version()}
 
-def analyse(model: ir.Model, bounds: Mapping[str, tuple[int, int]]) -> Program:
-    """Reads only small constants, and leaves the model as it is."""
-    if not isinstance(model, ir.Model):
-        raise TypeError(
-            f"model must be an onnx_ir.Model, as from arena.onnx.load, not {type(model)}"
-        )
-    if model.functions:
-        from onnx_ir.passes.common import InlinePass
 
-        try:
-            model = InlinePass()(model.clone()).model
-        except (ir.passes.PreconditionError, ValueError) as error:
-            raise PlanError(f"cannot inline the model's functions: {error}") from error
-    return _Analysis(model, bounds).program
+def analyse(graph: ir.Graph, bounds: Mapping[str, tuple[int, int]]) -> Program:
+    """Of a graph without calls. Reads only small constants, and leaves the graph as it is."""
+    return _Analysis(graph, bounds).program
 
 
 class _Analysis:
-    def __init__(self, model: ir.Model, bounds: Mapping[str, tuple[int, int]]) -> None:
-        graph = model.graph
-        self._opsets = tuple((_domain(name), v) for name, v in model.opset_imports.items())
+    def __init__(self, graph: ir.Graph, bounds: Mapping[str, tuple[int, int]]) -> None:
+        self._opsets = _NEWEST | {_domain(name): v for name, v in graph.opset_imports.items()}
         self._kernels, self._infer = Kernels(threads=1), Inference()
         self._tensors: dict[ir.Value, Tensor] = {}
         self._steps: list[Step] = []
-        self._names: Counter[str] = Counter()
+        self._names = Names(separator="'")  # the branches of two Ifs may use one name
+        self._uncomputed: dict[Unknown, str] = {}  # elements that are unknown for want of a kernel
         self._named_sizes: dict[Size, Unknown] = {}
         self._reshaped: dict[frozenset[Size], Shape] = {}
 
-        fed = [value for value in graph.inputs if value.const_value is None]
+        fed = [value for value in graph.inputs if constant_of(value) is None]
         axes = {str(value.name): dynamic_axes(value) for value in fed}
         self._bounds = Bounds(
             bounds,
@@ -78,12 +72,7 @@ class _Analysis:
     def _define(self, value: ir.Value, dtype: ir.DataType | None, shape: Shape) -> Tensor:
         if not dtype or dtype == ir.DataType.STRING:
             raise PlanError(f"{value.name!r} is not a tensor of numbers, so it cannot be planned")
-        name = str(value.name)
-        self._names[name] += 1
-        while self._names[name] > 1:  # the branches of two Ifs may use one name
-            name += "'"
-            self._names[name] += 1
-        self._tensors[value] = Tensor(name, dtype, shape, shape)
+        self._tensors[value] = Tensor(self._names.unique(str(value.name)), dtype, shape, shape)
         return self._tensors[value]
 
     def _add_input(self, value: ir.Value, names: list[str | None]) -> None:
@@ -97,9 +86,9 @@ class _Analysis:
 
     def _tensor(self, value: ir.Value) -> Tensor:
         if value not in self._tensors:
-            if value.const_value is None:
+            if (constant := constant_of(value)) is None:
                 raise PlanError(f"{value.name!r} is used, but the model never defines it")
-            self._add_constant(value, value.const_value)
+            self._add_constant(value, constant)
         return self._tensors[value]
 
     def _add_graph(self, graph: ir.Graph) -> None:
@@ -122,10 +111,10 @@ class _Analysis:
     def _add_node(self, node: ir.Node) -> None:
         op = None if _domain(node.domain) else node.op_type
         if op == "Constant":
-            self._add_constant(node.outputs[0], _constant_of(node))
+            self._add_constant(node.outputs[0], result_of(node))
         elif op == "If":
             self._add_branch(node)
-        elif list(_subgraphs(node)):
+        elif list(subgraphs(node)):
             raise ValueError("loops are not planned. Unroll it, or plan its body as a model")
         else:
             outputs = list(node.outputs)
@@ -158,11 +147,15 @@ class _Analysis:
         )
         proto.attribute.extend(map(ir.serde.serialize_attribute, node.attributes.values()))
         operands = [self._tensor(value) if value else None for value in inputs]
-        step = Step(node.name or str(outputs[0].name), proto, self._opsets, operands)
+        opsets = tuple((name, self._opsets.get(name, 1)) for name in sorted({"", proto.domain}))
+        step = Step(node.name or str(outputs[0].name), proto, opsets, operands)
+        _work.spend(len(step.signature) // 16)
         named = [value for value in outputs if value.name]
 
         measured: dict[int, Unknown] = {}
         for value, (dtype, dims) in zip(named, self._outputs_of(step, named), strict=True):
+            if len(dims) > _MOST_AXES:
+                raise ValueError(f"{value.name!r} has {len(dims)} axes; the limit is {_MOST_AXES}")
             tensor = self._define(value, dtype, ())
             for axis, dim in enumerate(dims):
                 if isinstance(dim, Measured):
@@ -178,10 +171,19 @@ class _Analysis:
             tensor.factors = self._reshaped.get(varying, tensor.shape)
         step.outputs = [self._tensors[value] if value.name else None for value in outputs]
         self._steps.append(step)
-        _contents.propagate(step, self._kernels)
+        self._follow_elements(step)
+
+    def _follow_elements(self, step: Step) -> None:
+        failure = None
+        try:
+            _contents.propagate(step, self._kernels)
+        except KERNEL_ERRORS as error:  # it matters only if a length comes to depend on it
+            failure = f"onnxruntime cannot compute {step}: {error}"
         _limits.propagate(step)
         for tensor in step.results:
             self._name_elements(tensor)
+            if failure:
+                self._uncomputed.update(dict.fromkeys(tensor.element_unknowns, failure))
 
     def _outputs_of(
         self, step: Step, values: list[ir.Value]
@@ -193,13 +195,13 @@ class _Analysis:
                 pass
             else:
                 present = [index for index, name in enumerate(step.node.output) if name]
-                types = self._infer(step, with_shapes=False)
+                types = self._infer.types(step)
                 return [
                     (dtype or step.operands[0].dtype, shapes[index if len(shapes) > 1 else 0])
-                    for index, (dtype, _) in zip(present, types, strict=True)
+                    for index, dtype in zip(present, types, strict=True)
                 ]
         outputs = []
-        for value, (dtype, dims) in zip(values, self._infer(step, with_shapes=True), strict=True):
+        for value, (dtype, dims) in zip(values, self._infer(step), strict=True):
             declared = self._declared(value) if step.node.domain else None
             dims = declared if dims is None else dims
             if dims is None:
@@ -238,6 +240,9 @@ class _Analysis:
             size.low, size.high = max(size.low, least), min(size.high, most)
             if size.low > size.high:
                 raise PlanError(f"{size.label!r} is {low}..{high}, so never {least}..{most}")
+        low, high = sizes.span(size)
+        if low >= 2**63 or (2**63 <= high < math.inf and sizes.largest(size) >= 2**63):
+            raise PlanError(f"{label!r} can be longer than 64 bits can count. Narrow the bounds")
         return size
 
     def _name_elements(self, tensor: Tensor) -> None:
@@ -259,35 +264,20 @@ class _Analysis:
             for tensor in step.results:
                 for axis, dim in enumerate(tensor.shape):
                     if sizes.span(dim)[1] == math.inf:
-                        raise PlanError(
-                            f"{tensor.name!r} has no bound: {step} takes the length of axis "
-                            f"{axis} from data. {advice(f'{tensor.name}[{axis}]')}"
-                        )
+                        causes = filter(None, map(self._uncomputed.get, sizes.roots(dim)))
+                        cause = min(causes, default=None)
+                        cause = cause or f"{step} takes the length of axis {axis} from data"
+                        name = f"{tensor.name}[{axis}]"
+                        raise PlanError(f"{tensor.name!r} has no bound: {cause}. {advice(name)}")
 
 
 def _domain(name: str) -> str:
     return "" if name == "ai.onnx" else name
 
 
-def _constant_of(node: ir.Node) -> ir.TensorProtocol:
-    """Like onnx_ir's `get_const_tensor`, which would rename the model's tensor."""
-    [(kind, attribute)] = node.attributes.items()
-    if kind == "value":
-        return attribute.as_tensor()
-    if not kind.startswith(("value_int", "value_float")):
-        raise ValueError("sparse and string constants are not planned")
-    return ir.Tensor(np.array(attribute.value, np.int64 if "int" in kind else np.float32))
-
-
-def _subgraphs(node: ir.Node) -> Iterator[ir.Graph]:
-    for attribute in node.attributes.values():
-        if attribute.type == ir.AttributeType.GRAPH:
-            yield attribute.as_graph()
-
-
 def _reads(node: ir.Node) -> Iterator[ir.Value | None]:
     yield from node.inputs
-    for graph in _subgraphs(node):
+    for graph in subgraphs(node):
         yield from graph.outputs
         for inner in graph:
             yield from _reads(inner)

@@ -42,13 +42,13 @@ class Bounds:
         if not isinstance(given, Mapping):
             raise TypeError(f'bounds must be like {{"batch": (1, 8)}}, not {given!r}')
         self.ranges = {name: _checked(name, pair) for name, pair in given.items()}
-        self.dimensions = list(dict.fromkeys(dimensions))
+        self.dimensions = dict.fromkeys(dimensions)
         value_names, declared = set(), set(self.dimensions)
         for value in values:
             value_names.add(value.name)
             declared.update(filter(None, (declared_name(value, i) for i in _axes(value))))
         # Exporters name many axes that follow from the inputs. A bound on one is just not needed.
-        self._unused = [name for name in self.ranges if name not in declared]
+        self._unused = {name: None for name in self.ranges if name not in declared}
         for name in self._unused:
             if name not in value_names and re.sub(r"\[\d+\]$", "", name) not in value_names:
                 close = difflib.get_close_matches(name, declared, 1)
@@ -61,15 +61,15 @@ class Bounds:
         """The first of `names` that has a bound, with it. Those of the inputs do not count."""
         for name in names:
             if name is not None and name in self.ranges and name not in self.dimensions:
-                self._unused = [unused for unused in self._unused if unused != name]
+                self._unused.pop(name, None)
                 return name, self.ranges[name]
         return None
 
     def check_all_used(self) -> None:
         if self._unused:
             raise PlanError(
-                f"{self._unused[0]!r} takes no bound: it is no dimension, and no size is read "
-                f"from it at run time. {self._listing()}"
+                f"{next(iter(self._unused))!r} takes no bound: it is no dimension, and no size "
+                f"is read from it at run time. {self._listing()}"
             )
 
     def _listing(self) -> str:

@@ -15,11 +15,14 @@ from numpy.typing import NDArray
 
 from arena.plan import _sizes as sizes
 from arena.plan._graph import SMALL, DependsOnData, Step, Tensor, objects
-from arena.plan._kernels import KERNEL_ERRORS, Kernels
+from arena.plan._kernels import Kernels
 from arena.plan._sizes import Size, Span
 
 _FLOAT_BITS = {ir.DataType.FLOAT: 32, ir.DataType.DOUBLE: 64}
 _RANDOM = ("Random", "Bernoulli", "Multinomial", "Dropout")
+# An attribute or an operand sets the work of these, however small their operands and results are.
+_COSTLY = ("Attention", "Conv", "DFT", "Einsum", "LRN", "Mel", "Pool", "Resize", "Roi", "STFT")
+_COSTLY += ("Col2Im", "TfIdf", ".")  # and of any operator outside the standard, for all we know
 
 
 def _divide(a: Size, b: Size) -> Size:
@@ -93,14 +96,15 @@ def integer_range(dtype: ir.DataType) -> Span | None:
 
 
 def propagate(step: Step, kernels: Kernels) -> None:
-    """Set the contents of the step's results, where they are small and can be known."""
+    """Set the contents of the step's results, where they are small and can be known.
+
+    Raises onnxruntime's error if it has no kernel for the step, or refuses its operands.
+    """
     if not all(result.is_within(SMALL) for result in step.results):
         return
     try:
         arrays = _compute(step, kernels)
     except DependsOnData:
-        return
-    except KERNEL_ERRORS:  # no kernel, or operands that it refuses: a run will say so
         return
     for result, array in zip(step.results, arrays, strict=True):
         if array.dtype == object and not _is_symbolic(array):
@@ -121,7 +125,9 @@ def _compute(step: Step, kernels: Kernels) -> list[NDArray[Any]]:
         return [objects([step.operands[0].count], ())]
 
     operands = step.operands[:1] if step.op == "CastLike" else step.operands
-    if step.op.startswith(_RANDOM) or not all(tensor.is_within(SMALL) for tensor in operands):
+    if step.op.startswith(_RANDOM) or any(word in step.op for word in _COSTLY):
+        raise DependsOnData
+    if not all(tensor.is_within(SMALL) for tensor in operands):
         raise DependsOnData
     for tensor in operands:
         # To read a default is to fix it, and one of floats is a weight rather than a shape.

@@ -51,10 +51,15 @@ class Lengths:
                 self._length(size)
 
     def _length(self, size: Size) -> int:
-        for symbol in sizes.unknowns(size) - self._known.keys():
+        pending = list(sizes.unknowns(size) - self._known.keys())
+        while pending:  # definitions can nest deeper than Python's stack
+            symbol = pending[-1]
             if symbol.definition is None:
                 raise _NotYetKnown
-            self.learn(symbol, self._length(symbol.definition))
+            if missing := sizes.unknowns(symbol.definition) - self._known.keys():
+                pending += missing
+            else:
+                self.learn(pending.pop(), int(sizes.span(symbol.definition, self._known)[0]))
         return int(sizes.span(size, self._known)[0])
 
 

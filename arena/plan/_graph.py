@@ -49,17 +49,18 @@ class Tensor:
         return simplify(math.prod(self.factors))
 
     def is_within(self, count: int) -> bool:
-        """Whether the shape is fixed, with at most `count` elements."""
-        return all(isinstance(dim, int) for dim in self.shape) and self.count <= count
+        """Whether the shape is fixed, with at most `count` elements, or as many beside a zero."""
+        is_fixed = all(isinstance(dim, int) for dim in self.shape)
+        return is_fixed and math.prod(dim or 1 for dim in self.shape) <= count
 
-    def read(self) -> NDArray[Any] | None:
-        if self.contents is None and self.constant is not None and self.is_within(_MOST_TO_READ):
+    def read(self, most: int = _MOST_TO_READ) -> NDArray[Any] | None:
+        if self.contents is None and self.constant is not None and self.is_within(most):
             self.contents = np.array(self.constant.numpy())
         return self.contents
 
-    def sizes(self) -> NDArray[np.object_]:
+    def sizes(self, most: int = _MOST_TO_READ) -> NDArray[np.object_]:
         """The contents as exact Sizes."""
-        contents = self.read()
+        contents = self.read(most)
         if contents is not None and contents.dtype == object:
             return contents
         if contents is None or not np.isfinite(contents).all():
@@ -127,6 +128,10 @@ class Step:
                 return value.decode() if isinstance(value, bytes) else value
         return default
 
+    def flag(self, name: str, *, default: bool = False) -> bool:
+        """onnxruntime's kernels take most flags to be set only if they are 1."""
+        return bool(self.attribute(name, int(default)) == 1)
+
     def required(self, name: str) -> Any:
         if (value := self.attribute(name)) is None:
             raise ValueError(f"attribute {name!r} is missing")
@@ -137,7 +142,8 @@ class Step:
         if (value := self.attribute(name)) is not None:
             return [simplify(exact(x)) for x in np.ravel(value).tolist()]
         tensor = self.input(index)
-        return list(tensor.sizes().flat) if tensor and tensor.count != 0 else []
+        most = max(_MOST_TO_READ, len(self.node.output))  # Split reads a length for each output
+        return list(tensor.sizes(most).flat) if tensor and tensor.count != 0 else []
 
     def fixed_argument(self, index: int, name: str = "") -> list[int]:
         elements = self.argument(index, name)

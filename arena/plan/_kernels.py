@@ -8,19 +8,16 @@ from typing import Any
 
 import onnx
 import onnx_ir as ir
-import onnxruntime
 from numpy.typing import NDArray
 from onnx import helper
-from onnxruntime.capi import onnxruntime_pybind11_state as bindings
 
+from arena._host import one_node
 from arena.plan._graph import SMALL, Step
 from arena.plan._sizes import Size
 
-# onnxruntime's errors have no common base.
-KERNEL_ERRORS: tuple[type[Exception], ...] = (
-    RuntimeError,
-    *(x for x in vars(bindings).values() if isinstance(x, type) and issubclass(x, Exception)),
-)
+KERNEL_ERRORS = one_node.errors()
+
+_OLDEST_OPSET = 7  # that onnxruntime supports
 
 # An output's type and shape. None stands for whatever is not known, be it an axis or the rank.
 Inferred = tuple[ir.DataType | None, list[Size | None] | None]
@@ -31,27 +28,40 @@ def names(slots: Iterable[str]) -> list[str]:
     return [name for name in slots if name]
 
 
-def _model(
-    step: Step, inputs: list[onnx.ValueInfoProto], constants: Sequence[onnx.TensorProto] = ()
-) -> onnx.ModelProto:
-    outputs = [helper.make_empty_tensor_value_info(name) for name in names(step.node.output)]
-    graph = helper.make_graph([step.node], "step", inputs, outputs, constants)
-    opsets = [helper.make_opsetid(*opset) for opset in step.opsets]
-    return helper.make_model(graph, opset_imports=opsets, ir_version=10)
+def _unshaped(step: Step, dtypes: Sequence[ir.DataType]) -> list[onnx.ValueInfoProto]:
+    typed = zip(names(step.node.input), dtypes, strict=True)
+    return [helper.make_tensor_value_info(name, dtype, None) for name, dtype in typed]
 
 
-def _session(model: onnx.ModelProto, threads: int) -> Any:
-    options = onnxruntime.SessionOptions()
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    options.log_severity_level = 4  # errors are raised; they need not be printed as well
-    options.intra_op_num_threads = threads
-    # Each session would otherwise keep its own pool of scratch memory,
-    options.enable_cpu_mem_arena = options.enable_mem_pattern = False
-    # and its idle threads would take the cores from the session that runs next.
-    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-    return onnxruntime.InferenceSession(
-        model.SerializeToString(), options, ["CPUExecutionProvider"], enable_fallback=False
-    )
+def _session(
+    step: Step,
+    inputs: list[onnx.ValueInfoProto],
+    constants: Sequence[onnx.TensorProto] = (),
+    threads: int = 1,
+) -> Any:
+    def at(opsets: Iterable[tuple[str, int]]) -> Any:
+        return one_node.session(one_node.model(step.node, inputs, opsets, constants), threads)
+
+    try:
+        return at(step.opsets)
+    except KERNEL_ERRORS:
+        # onnxruntime may not know the model's opset yet, and still have this operator's kernel.
+        older = tuple((domain, _first_alike(step, domain, opset)) for domain, opset in step.opsets)
+        if older == step.opsets:
+            raise
+        return at(older)
+
+
+def _first_alike(step: Step, domain: str, opset: int) -> int:
+    """The oldest opset of a domain at which the step means the same."""
+    if domain != step.node.domain:
+        return min(opset, _OLDEST_OPSET)
+    if opset > onnx.defs.onnx_opset_version() or not onnx.defs.has(
+        step.node.op_type, opset, domain
+    ):
+        return opset
+    since = onnx.defs.get_schema(step.node.op_type, opset, domain).since_version
+    return since if domain else max(since, min(opset, _OLDEST_OPSET))
 
 
 class Kernels:
@@ -64,9 +74,7 @@ class Kernels:
     def session(self, step: Step, dtypes: Sequence[ir.DataType]) -> Any:
         key = (step.signature, *dtypes)
         if key not in self._sessions:
-            typed = zip(names(step.node.input), dtypes, strict=True)
-            inputs = [helper.make_tensor_value_info(name, dtype, None) for name, dtype in typed]
-            self._sessions[key] = _session(_model(step, inputs), self._threads)
+            self._sessions[key] = _session(step, _unshaped(step, dtypes), threads=self._threads)
         return self._sessions[key]
 
     def evaluate(self, step: Step, arrays: Sequence[NDArray[Any]]) -> list[NDArray[Any]]:
@@ -81,13 +89,20 @@ class Inference:
     """
 
     def __init__(self) -> None:
-        self._answers: dict[bytes, list[Inferred]] = {}
+        self._answers: dict[tuple[bytes, ...], list[Inferred]] = {}
+        self._types: dict[object, list[ir.DataType | None]] = {}
 
-    def __call__(self, step: Step, *, with_shapes: bool) -> list[Inferred]:
+    def types(self, step: Step) -> list[ir.DataType | None]:
+        key = step.signature, *(tensor.dtype for tensor in step.operands)
+        if key not in self._types:
+            self._types[key] = [dtype for dtype, _ in _infer(step, _unshaped(step, key[1:]), [])]
+        return self._types[key]
+
+    def __call__(self, step: Step) -> list[Inferred]:
         labels: dict[Size, str] = {}
         inputs, constants = [], []
         for name, tensor in zip(names(step.node.input), step.operands, strict=True):
-            wanted = with_shapes and tensor.dtype.is_integer() and tensor.is_within(SMALL)
+            wanted = tensor.dtype.is_integer() and tensor.is_within(SMALL)
             contents = tensor.read() if wanted else None
             if contents is not None and contents.dtype != object:
                 constants.append(onnx.numpy_helper.from_array(contents, name))
@@ -96,13 +111,10 @@ class Inference:
                 dim if isinstance(dim, int) else labels.setdefault(dim, f"size{len(labels)}")
                 for dim in tensor.shape
             ]
-            inputs.append(
-                helper.make_tensor_value_info(name, tensor.dtype, shape if with_shapes else None)
-            )
-        model = _model(step, inputs, constants)
-        key = model.SerializeToString()
+            inputs.append(helper.make_tensor_value_info(name, tensor.dtype, shape))
+        key = step.signature, *(message.SerializeToString() for message in (*inputs, *constants))
         if key not in self._answers:
-            self._answers[key] = _infer(model)
+            self._answers[key] = _infer(step, inputs, constants)
         sizes: dict[object, Size] = {label: size for size, label in labels.items()}
         return [
             (dtype, shape and [dim if isinstance(dim, int) else sizes.get(dim) for dim in shape])
@@ -110,15 +122,29 @@ class Inference:
         ]
 
 
-def _infer(model: onnx.ModelProto) -> list[Inferred]:
-    outputs = onnx.shape_inference.infer_shapes(model, strict_mode=True).graph.output
+def _infer(
+    step: Step, inputs: list[onnx.ValueInfoProto], constants: list[onnx.TensorProto]
+) -> list[Inferred]:
+    model = one_node.model(step.node, inputs, step.opsets, constants)
+    try:
+        outputs = onnx.shape_inference.infer_shapes(model, strict_mode=True).graph.output
+    except onnx.shape_inference.InferenceError:
+        if not (reported := _ask_onnxruntime(step, inputs, constants)):
+            raise
+        return reported
     answers = [_described(output.type) for output in outputs]
     if all(dtype for dtype, _ in answers):
         return answers
-    # onnxruntime also knows its own operators, such as those of com.microsoft.
+    return _ask_onnxruntime(step, inputs, constants) or answers
+
+
+def _ask_onnxruntime(
+    step: Step, inputs: list[onnx.ValueInfoProto], constants: list[onnx.TensorProto]
+) -> list[Inferred]:
+    """It knows its own operators, such as those of com.microsoft, and refuses less than onnx."""
     with suppress(*KERNEL_ERRORS):
-        return [_reported(output) for output in _session(model, 1).get_outputs()]
-    return answers
+        return [_reported(output) for output in _session(step, inputs, constants).get_outputs()]
+    return []
 
 
 def _described(proto: onnx.TypeProto) -> Inferred:

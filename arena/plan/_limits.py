@@ -32,7 +32,8 @@ def within(tensor: Tensor) -> Span | None:
 
 def _most(step: Step) -> sizes.Number | None:
     if step.op in ("ArgMax", "ArgMin"):
-        return max(sizes.largest(step.shape()[step.attribute("axis", 0)]) - 1, 0)
+        length = step.shape()[step.attribute("axis", 0)] if step.shape() else 1
+        return max(sizes.largest(length) - 1, 0)
     if step.op == "NonZero":
         return max([1, *map(sizes.largest, step.shape())]) - 1
     if not step.operands or not (limits := within(step.operands[0])):

@@ -5,9 +5,11 @@ import operator
 import time
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
+from arena._host.arguments import as_size
 from arena.plan._search import Array, Search, first_fit, loads
 
 ALIGNMENT = 64
@@ -26,16 +28,17 @@ class Packing:
 
 
 def pack(
-    buffers: Iterable[Sequence[int]], alignment: int = ALIGNMENT, seconds: float = 1.0
+    buffers: Iterable[Sequence[int | str]], alignment: int | str = ALIGNMENT, seconds: float = 1.0
 ) -> Packing:
     """Place `(lower, upper, size)` triples, each live over `[lower, upper)`, in few bytes.
 
-    Sizes are rounded up to `alignment`, and every offset is a multiple of it. The lower bound is
-    the most bytes that live at once. A greedy answer is improved until it meets that bound or
-    `seconds` have passed; a huge problem may take about a second more. Releases the GIL.
+    Sizes are rounded up to `alignment`, and every offset is a multiple of it. Both may be
+    text, such as "4KiB". The lower bound is the most bytes that live at once. A greedy answer is
+    improved until it meets that bound or `seconds` have passed; a huge problem may take about a
+    second more. Releases the GIL.
     """
     started = time.monotonic()
-    alignment = operator.index(alignment)
+    alignment = _bytes(alignment)
     if not 0 < alignment < 2**62:
         raise ValueError(f"alignment must be a positive number of bytes, not {alignment}")
     if not seconds >= 0:
@@ -56,13 +59,18 @@ def pack(
     return Packing(offsets.tolist(), size, lower_bound)
 
 
-def _table(buffers: Iterable[Sequence[int]], alignment: int) -> Array:
+def _bytes(size: int | str) -> int:
+    return as_size(size) if isinstance(size, str) else operator.index(size)
+
+
+def _table(buffers: Iterable[Sequence[Any]], alignment: int) -> Array:
     rows, total = [], 0
     for index, buffer in enumerate(buffers):
         try:
-            lower, upper, size = map(operator.index, buffer)
+            lower, upper, size = buffer
+            lower, upper, size = operator.index(lower), operator.index(upper), _bytes(size)
         except (TypeError, ValueError) as error:
-            message = f"buffer {index} is {buffer!r}, not three integers (lower, upper, size)"
+            message = f"buffer {index} is {buffer!r}, not (lower, upper, size): {error}"
             raise type(error)(message) from None
         if not -(2**63) <= lower <= upper < 2**63 or size < 0:
             raise ValueError(

@@ -10,6 +10,7 @@ from collections.abc import Mapping
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
+from arena.plan import _work
 from arena.plan._pack import ALIGNMENT, pack
 from arena.plan._svg import draw
 
@@ -29,10 +30,20 @@ def plan(model: ir.Model, bounds: Mapping[str, tuple[int, int]], *, seconds: flo
     names the value and how to bound it. `seconds` limits the packing. The model is left as it is,
     and its large constants are not read.
     """
+    import onnx_ir as ir
+
     from arena.plan._analysis import analyse
+    from arena.plan._inlining import inlined
     from arena.plan._lifetimes import lifetimes
 
-    return Plan(lifetimes(analyse(model, bounds)), seconds)
+    if not isinstance(model, ir.Model):
+        raise TypeError(
+            f"model must be an onnx_ir.Model, as from arena.onnx.load, not {type(model)}"
+        )
+    graph = inlined(model)
+    with _work.limited(sum(1 for _ in graph.all_nodes())):
+        found = lifetimes(analyse(graph, bounds))
+    return Plan(found, seconds)
 
 
 class Plan:

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import math
 import threading
+import time
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -17,10 +18,13 @@ import onnx
 import onnx_ir as ir
 from numpy.typing import ArrayLike, NDArray
 
+from arena._host.c_heap import Trimmer
 from arena.plan._errors import PlanError
 from arena.plan._feeds import Lengths, checked_buffer, checked_feeds
 from arena.plan._graph import Program, Step, Tensor, byte_count
 from arena.plan._kernels import KERNEL_ERRORS, Kernels, names
+
+_LONG_STEP = 3e-4  # seconds. A shorter step has no time to fill much scratch memory.
 
 
 class _Place(NamedTuple):
@@ -55,11 +59,15 @@ class Runner:
         for tensor, (offset, size) in self._slots.items():
             places[tensor] = _Place(base + offset, memory[offset : offset + size])
 
+        heap = Trimmer()
         for call in self._calls:
+            started = time.perf_counter()
             try:
                 call(places, lengths)
             except KERNEL_ERRORS as error:
                 raise PlanError(f"{call.step} failed: {error}") from error
+            if time.perf_counter() - started > _LONG_STEP:
+                heap.check()
             for tensor in call.step.results:
                 if tensor.element_unknowns:
                     lengths.learn_elements(tensor, _array(tensor, places[tensor], lengths))

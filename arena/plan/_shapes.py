@@ -8,7 +8,7 @@ broadcast to be equal, and so can give a size that is too small.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from itertools import zip_longest
 
@@ -56,8 +56,34 @@ def _quantized_elementwise(step: Step) -> Shapes:
 
 
 @rule("Dropout GroupNormalization MeanVarianceNormalization")
+@rule("com.microsoft.FastGelu com.microsoft.Gelu com.microsoft.QuickGelu")
+@rule("com.microsoft.DequantizeLinear com.microsoft.QuantizeLinear")
 def _unchanged(step: Step) -> Shapes:
     return [step.shape()]
+
+
+@rule(
+    "ReduceL1 ReduceL2 ReduceLogSum ReduceLogSumExp ReduceMax ReduceMean ReduceMin ReduceProd "
+    "ReduceSum ReduceSumSquare"
+)
+def _reduce(step: Step) -> Shapes:
+    shape, axes = step.shape(), step.fixed_argument(1, "axes")
+    if not shape or (not axes and step.flag("noop_with_empty_axes")):
+        return [shape]
+    return _reduced(step, axes or range(len(shape)))
+
+
+@rule("ArgMax ArgMin")
+def _arg_reduce(step: Step) -> Shapes:
+    return _reduced(step, [step.attribute("axis", 0)]) if step.shape() else [[]]
+
+
+def _reduced(step: Step, axes: Iterable[int]) -> Shapes:
+    shape = step.shape()
+    gone = {range(len(shape))[axis] for axis in axes}
+    if step.flag("keepdims", default=True):
+        return [[1 if axis in gone else dim for axis, dim in enumerate(shape)]]
+    return [[dim for axis, dim in enumerate(shape) if axis not in gone]]
 
 
 @rule("MatMul MatMulInteger QLinearMatMul")
@@ -92,7 +118,7 @@ def _reshape(step: Step) -> Shapes:
     old, new = step.shape(), step.argument(1, "shape")
     if any(dim != -1 and not sizes.at_most(0, dim) for dim in new):
         return [[Measured([sizes.maximum(dim, 1) for dim in old])] * len(new)]
-    if not step.attribute("allowzero", 0):
+    if not step.flag("allowzero"):
         for axis, (copied, dim) in enumerate(zip(old, new, strict=False)):
             new[axis] = sizes.select(sizes.equal(dim, 0), copied, dim)
     if -1 in new:
@@ -119,6 +145,24 @@ def _squeeze(step: Step) -> Shapes:
             "Give it axes, or a lower bound of 2"
         )
     return [[dim for dim in shape if dim != 1]]
+
+
+@rule("Unsqueeze")
+def _unsqueeze(step: Step) -> Shapes:
+    shape, axes = step.shape(), step.fixed_argument(1, "axes")
+    places = range(len(shape) + len(axes))
+    for axis in sorted(places[axis] for axis in axes):
+        shape.insert(axis, 1)
+    return [shape]
+
+
+@rule("Transpose")
+def _transpose(step: Step) -> Shapes:
+    shape = step.shape()
+    order = step.attribute("perm") or range(len(shape))[::-1]
+    if sorted(order) != list(range(len(shape))):
+        raise ValueError(f"{order} is no order of {len(shape)} axes")
+    return [[shape[axis] for axis in order]]
 
 
 @rule("Expand")
@@ -180,6 +224,10 @@ def _concat(step: Step) -> Shapes:
     # The other axes are equal, but onnxruntime overlooks that in an operand with no elements.
     filled = [shape for shape in shapes if all(sizes.span(dim)[0] > 0 for dim in shape)]
     shape, axis = list((filled or shapes)[0]), step.required("axis")
+    others = {tuple(_with_axis(list(shape), axis, 1)) for shape in shapes}
+    for part in reversed(shapes) if len(others) > 1 and not filled else ():
+        is_filled = sizes.less(0, sizes.simplify(math.prod(part)))
+        shape = [sizes.select(is_filled, new, old) for new, old in zip(part, shape, strict=True)]
     shape[axis] = sum(shape[axis] for shape in shapes)
     return [shape]
 
@@ -207,7 +255,7 @@ def _tile(step: Step) -> Shapes:
 @rule("Pad")
 def _pad(step: Step) -> Shapes:
     shape, pads = step.shape(), step.argument(1, "pads")
-    axes = step.fixed_argument(3) or range(len(shape))
+    axes = step.fixed_argument(3) if step.input(3) else range(len(shape))
     for axis, before, after in zip(axes, pads[: len(axes)], pads[len(axes) :], strict=True):
         shape[axis] += before + after
     return [shape]
@@ -230,7 +278,7 @@ def _top_k(step: Step) -> Shapes:
 
 @rule("NonZero")
 def _non_zero(step: Step) -> Shapes:
-    return [[max(len(step.shape()), 1), Measured(list(step.operands[0].factors))]]
+    return [[max(len(step.shape()), 1), Measured([1, *step.operands[0].factors])]]
 
 
 def _along_axis_or_flat(step: Step) -> tuple[list[Size], int]:
@@ -241,7 +289,8 @@ def _along_axis_or_flat(step: Step) -> tuple[list[Size], int]:
 @rule("Compress")
 def _compress(step: Step) -> Shapes:
     shape, axis = _along_axis_or_flat(step)
-    return [_with_axis(shape, axis, Measured([sizes.minimum(shape[axis], step.shape(1)[0])]))]
+    most = sizes.minimum(shape[axis], step.operands[1].count)
+    return [_with_axis(shape, axis, Measured([most]))]
 
 
 @rule("Unique")
@@ -254,7 +303,7 @@ def _unique(step: Step) -> Shapes:
 @rule("NonMaxSuppression")
 def _non_max_suppression(step: Step) -> Shapes:
     batches, classes, boxes = step.shape(1)
-    [most] = step.argument(2) or [0]
+    most, *_ = step.argument(2) or [0]
     return [[Measured([batches, classes, sizes.clamp(most, 0, boxes)]), 3]]
 
 

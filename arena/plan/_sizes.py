@@ -18,12 +18,18 @@ from typing import Any, TypeAlias
 import numpy as np
 import sympy
 
+from arena.plan import _work
+
 Size: TypeAlias = Any
 Number: TypeAlias = int | Fraction | float  # a float only for the two infinities
 Span: TypeAlias = tuple[Number, Number]
 
 _MOST_SPLITS = 2000  # `largest` then settles for a limit that is safe, but perhaps not reached
 _MOST_TERMS = 80
+_MOST_EXPANDED = 256  # terms
+_HIGHEST_POWER = 64
+_MOST_TO_CANCEL = 4096  # coefficients of a dense polynomial
+_STEPS_PER_SPAN, _STEPS_PER_PART, _STEPS_PER_TERM = 5, 10, 50
 _DEEPEST = 4  # a search looks through so many definitions, and then trusts a range
 
 
@@ -57,7 +63,7 @@ def unknown(
     if definition is not None:
         depth = 1 + max((inner.depth for inner in unknowns(definition)), default=0)
         if depth <= _DEEPEST:
-            symbol.roots, symbol.depth = _roots(definition), depth
+            symbol.roots, symbol.depth = roots(definition), depth
     return symbol
 
 
@@ -74,7 +80,7 @@ def depends_on_data(size: Size) -> bool:
     return any(symbol.from_data for symbol in unknowns(size))
 
 
-def _roots(size: Size) -> set[Unknown]:
+def roots(size: Size) -> set[Unknown]:
     return {root for symbol in unknowns(size) for root in symbol.roots}
 
 
@@ -160,7 +166,7 @@ def largest(*factors: Size) -> Number:
     """
     groups: list[tuple[set[Unknown], list[Size]]] = []
     for factor in factors:
-        symbols, members = _roots(factor), [factor]
+        symbols, members = roots(factor), [factor]
         for group in [group for group in groups if group[0] & symbols]:
             groups.remove(group)
             symbols |= group[0]
@@ -182,15 +188,22 @@ def _peak(
     """
 
     def limit(box: Mapping[Unknown, Span]) -> Number:
-        highs = [max(span(factor, box)[1], 0) for factor in factors]
+        nonlocal visited
+        known: dict[Any, Span] = dict(box)
+        highs = [max(f if isinstance(f, int) else _span(f, known)[1], 0) for f in factors]
+        visited += len(known)
         return _product((high, high) for high in highs)[1]
 
+    visited = 0
     ordered = sorted(symbols, key=lambda symbol: symbol.dummy_index)
     box = {s: (s.low, s.high) for s in ordered if s.high - s.low < math.inf}
     tie = itertools.count(0, -1)  # among equals, the newest and so the smallest box goes first
     boxes = [(-limit(box), next(tie), box)]
     reached: Number = 0
     for _ in range(splits):
+        if not _work.may_search(_STEPS_PER_SPAN * visited):
+            break
+        visited = 0
         negated, _, box = boxes[0]
         for end in (0, 1):
             reached = max(reached, limit({s: (ends[end], ends[end]) for s, ends in box.items()}))
@@ -206,14 +219,34 @@ def _peak(
 
 
 def simplify(size: Size) -> Size:
-    """The normal form: expanded, and a Python int if it can have only one whole value."""
+    """The normal form: expanded, and a Python int if it can have only one whole value.
+
+    A product that would have too many terms stays as it is, and is as exact.
+    """
     if isinstance(size, int):
         return size
-    size = size if size.is_Atom else sympy.expand(size)
+    if not size.is_Atom and (terms := _expanded_terms(size)) <= _MOST_EXPANDED:
+        _work.spend(_STEPS_PER_TERM * terms)
+        size = sympy.expand(size)
     low, high = span(size)
     if low != high or isinstance(low, float):
         return size
     return int(low) if low.denominator == 1 else exact(low)
+
+
+def _expanded_terms(size: Size) -> int:
+    """A limit on the terms that `size` expands to, unless that is over `_MOST_EXPANDED`."""
+    _work.spend(_STEPS_PER_PART)
+    parts = [*map(_expanded_terms, size.args)]
+    if size.is_Add:
+        terms = sum(parts)
+    elif size.is_Mul:
+        terms = math.prod(parts)
+    elif size.is_Pow:
+        terms = math.comb(parts[0] + abs(int(size.exp)) - 1, parts[0] - 1)
+    else:  # a function is one term, but its arguments are expanded too
+        terms = 1 if max(parts, default=0) <= _MOST_EXPANDED else max(parts)
+    return min(terms, _MOST_EXPANDED + 1)
 
 
 def exact(number: Number) -> Size:
@@ -222,8 +255,16 @@ def exact(number: Number) -> Size:
 
 def is_unwieldy(size: Size, slack: int = 1) -> bool:
     """Whether to go on with a name for `size`, before a long chain makes it grow exponentially."""
-    terms = itertools.islice(sympy.preorder_traversal(size), _MOST_TERMS * slack, None)
-    return not isinstance(size, int) and next(terms, None) is not None
+    if isinstance(size, int):
+        return False
+    parts = list(itertools.islice(sympy.preorder_traversal(size), _MOST_TERMS * slack + 1))
+    return len(parts) > _MOST_TERMS * slack or any(map(_is_huge, parts))
+
+
+def _is_huge(part: Size) -> bool:
+    if part.is_Rational:
+        return bool(max(abs(part.p), part.q).bit_length() > 2048)  # more than any float64 needs
+    return bool(part.is_Pow and abs(part.exp) > _HIGHEST_POWER)
 
 
 def _is_whole(size: Size) -> bool:
@@ -246,7 +287,7 @@ def at_most(a: Size, b: Size) -> bool:
 
 @functools.lru_cache(4096)  # ranges only ever narrow, so a proof stays true
 def _is_never_positive(size: Size) -> bool:
-    return _peak([size], _roots(size), _MOST_SPLITS // 8, enough=0) == 0
+    return _peak([size], roots(size), _MOST_SPLITS // 8, enough=0) == 0
 
 
 def _apply(function: Any, *arguments: Size) -> Size:
@@ -292,7 +333,20 @@ def truncate(size: Size) -> Size:
 def quotient(a: Size, b: Size) -> Size:
     """`a / b`, not rounded."""
     ratio = sympy.sympify(a) / b
-    return simplify(ratio if isinstance(b, int) else sympy.cancel(ratio))
+    return simplify(ratio if isinstance(b, int) else _cancelled(ratio))
+
+
+def _cancelled(ratio: Size) -> Size:
+    """Common factors take time exponential in the unknowns to find, so large ones are left."""
+    if _expanded_terms(ratio) > _MOST_EXPANDED:
+        return ratio
+    degrees = dict.fromkeys(ratio.atoms(Unknown, sympy.Function), 1)
+    for power in ratio.atoms(sympy.Pow):
+        degrees[power.base] = max(degrees.get(power.base, 1), abs(int(power.exp)))
+    if (coefficients := math.prod(degree + 1 for degree in degrees.values())) > _MOST_TO_CANCEL:
+        return ratio
+    _work.spend(1000 + coefficients)
+    return sympy.cancel(ratio)
 
 
 def floor_divide(a: Size, b: Size) -> Size:

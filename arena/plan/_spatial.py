@@ -7,7 +7,7 @@ from functools import reduce
 
 from arena.plan import _sizes as sizes
 from arena.plan._graph import DependsOnData, Step
-from arena.plan._shapes import Shapes, rule
+from arena.plan._shapes import Measured, Shapes, rule
 from arena.plan._sizes import Size
 
 
@@ -60,7 +60,7 @@ def _pool(step: Step) -> Shapes:
         if _pads_to_same(step):  # the padding is chosen as if there were no dilation
             after = (sizes.ceil_divide(length, stride) - 1) * stride + size - length
         steps = sizes.quotient(length + before + after - reach, stride)
-        if step.attribute("ceil_mode", 0):
+        if step.flag("ceil_mode"):
             last = sizes.ceil(steps)  # but a window that starts in the padding is dropped
             is_sure = sizes.at_most(after + stride, reach)
             lengths.append(last + (1 if is_sure else sizes.less(last * stride, length + before)))
@@ -96,6 +96,9 @@ def _resize(step: Step) -> Shapes:
         choose = sizes.minimum if policy == "not_larger" else sizes.maximum
         scale = sizes.to_float(reduce(choose, ratios), 32)
         new = [sizes.floor_divide(2 * scaled(length, scale) + 1, 2) for length in old]
+        for index, axis in enumerate(axes):
+            if axis < 0:  # onnxruntime then leaves the length as it was, against the standard
+                new[index] = Measured([sizes.maximum(old[index], new[index])])
     for axis, length in zip(axes, new, strict=True):
         shape[axis] = length
     return [shape]
@@ -147,6 +150,12 @@ def _dft(step: Step) -> Shapes:
         [length] = step.argument(1) or [shape[axis]]
         shape[axis] = sizes.floor_divide(length, 2) + 1
     return [[*shape[:-1], 2]]
+
+
+@rule("MelWeightMatrix")
+def _mel_weight_matrix(step: Step) -> Shapes:
+    [bins], [length] = step.argument(0), step.argument(1)
+    return [[sizes.floor_divide(length, 2) + 1, bins]]
 
 
 @rule("STFT")

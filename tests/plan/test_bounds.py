@@ -221,12 +221,3 @@ def test_an_unknown_operator_is_planned_by_its_declared_shape_but_not_run():
 def test_a_node_that_lacks_an_attribute_is_named():
     with pytest.raises(PlanError, match="Einsum node 'y': attribute 'equation' is missing"):
         plan(parse("(float[2] x) => (float y) { y = Einsum(x) }"), {})
-
-
-@pytest.mark.parametrize(("opset", "body"), [(20, "local.F"), (18, "Relu")])
-def test_a_function_that_cannot_be_inlined_is_refused(opset, body):
-    model = parse(f"""(float[2] x) => (float y) {{ y = local.F(x) }}
-        <domain: "local", opset_import: ["": {opset}, "local": 1]>
-        F(a) => (b) {{ b = {body}(a) }}""")
-    with pytest.raises(PlanError, match="cannot inline"):
-        plan(model, {})

@@ -103,7 +103,12 @@ def test_a_plan_of_no_bytes_has_a_summary_and_a_picture(command, model, tmp_path
     assert ElementTree.parse(tmp_path / "plan.svg").getroot().tag == f"{SVG}svg"
 
 
-def test_the_picture_never_replaces_the_model(command, tmp_path):
-    status, _, err = command("--dim", "batch=8,seq=512", "--svg", tmp_path / "model.onnx")
-    assert (status, "is the model itself" in err) == (1, True)
-    assert len(ir.load(tmp_path / "model.onnx").graph) == 2
+@pytest.mark.parametrize("target", ["model.onnx", "weights.bin", "folder/../weights.bin"])
+def test_the_picture_never_replaces_a_file_of_the_model(tmp_path, capsys, target):
+    model = parse("(float[999] x) => (float y) { y = Add(x, w) }", w=[0.5] * 999)
+    ir.save(model, tmp_path / "model.onnx", external_data="weights.bin")
+    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    (tmp_path / "folder").mkdir()
+    assert main(["plan", str(tmp_path / "model.onnx"), "--svg", str(tmp_path / target)]) == 1
+    assert "would be lost" in capsys.readouterr().err
+    assert {path: path.read_bytes() for path in before} == before

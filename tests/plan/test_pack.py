@@ -110,6 +110,14 @@ def test_a_wrong_option_is_named(options):
         pack([(0, 1, 1)], **options)
 
 
+def test_sizes_may_be_text():
+    packing = pack([(0, 2, "5KiB"), (1, 3, "100 B")], alignment="4KiB")
+    assert packing == pack([(0, 2, 5120), (1, 3, 100)], alignment=4096)
+    assert packing.size == 3 * 4096
+    with pytest.raises(ValueError, match=r"buffer 0 is .* 'much' is no size"):
+        pack([(0, 1, "much")])
+
+
 def test_sizes_that_could_overflow_are_refused():
     with pytest.raises(ValueError, match="limit"):
         pack(itertools.repeat((0, 1, 2**61), 4))

@@ -1,0 +1,52 @@
+"""Limits the symbolic arithmetic of one plan, so that its time follows the size of its model.
+
+A step is about a microsecond. Counting steps, and not time, keeps a plan repeatable.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+
+from arena.plan._errors import PlanError
+
+_STEPS_AT_FIRST = 1_000_000
+_STEPS_PER_NODE = 2_000
+
+
+@dataclass
+class _Allowance:
+    for_arithmetic: int
+    for_searches: int
+
+
+_allowance: ContextVar[_Allowance] = ContextVar("allowance")
+
+
+@contextmanager
+def limited(nodes: int) -> Iterator[None]:
+    steps = _STEPS_AT_FIRST + _STEPS_PER_NODE * nodes
+    token = _allowance.set(_Allowance(steps, steps))
+    try:
+        yield
+    finally:
+        _allowance.reset(token)
+
+
+def spend(steps: int) -> None:
+    """Call before arithmetic that a plan cannot do without."""
+    if allowance := _allowance.get(None):
+        allowance.for_arithmetic -= steps
+        if allowance.for_arithmetic < 0:
+            raise PlanError(
+                "the model's arithmetic on lengths is too much to follow. "
+                "Fix some dimensions, as in seq=512..512"
+            )
+
+
+def may_search(steps: int) -> bool:
+    """Whether a search, which has a safe answer at any time, may go on after so many more steps."""
+    if allowance := _allowance.get(None):
+        allowance.for_searches -= steps
+        return allowance.for_searches > 0
+    return True
