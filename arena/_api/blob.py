@@ -19,6 +19,7 @@ from arena._heap.native import Array, Bytes
 from arena._heap.sources import DType, Freed, Handle, Shape, Stored, operands_of, source_of
 from arena._lazy import (
     blockwise,
+    dlpack,
     elementwise,
     joins,
     layouts,
@@ -31,7 +32,6 @@ from arena._lazy.runs import size_of
 
 Axes = SupportsIndex | Sequence[SupportsIndex] | None
 
-_DLPACK_CPU = 1
 _UFUNC_OPTIONS = {"dtype", "casting", "signature"}
 
 
@@ -239,10 +239,15 @@ class Blob(Handle, Operators):
         return np.asarray(self.numpy(), dtype, copy=copy)
 
     def __dlpack__(self, **options: Any) -> Any:
-        return self.numpy().__dlpack__(**options)
+        """A stored or adopted blob shares its bytes only with a consumer that passes `copy`.
+
+        NumPy does. torch, which writes to read-only data, gets a copy unless told `copy=False`.
+        A mapped blob goes out as a private copy-on-write mapping.
+        """
+        return dlpack.export(self._factory.heap, self, options)
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        return _DLPACK_CPU, 0
+        return dlpack.CPU, 0
 
     # There is one handle for each blob. NumPy must not get to answer these with an array.
     def __eq__(self, other: object) -> bool:

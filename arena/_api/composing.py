@@ -14,7 +14,8 @@ from arena._lazy import elementwise, gather, joins, layouts, products, streaming
 
 
 def _as_blob(factory: Factory[H], value: Any) -> H:
-    blob: H = factory.own(value) if isinstance(value, Handle) else factory.context.put(value)  # type: ignore[arg-type]
+    is_blob = isinstance(value, Handle)
+    blob: H = factory.own(value) if is_blob else factory.context.put(value)
     return blob
 
 

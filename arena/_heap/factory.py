@@ -6,7 +6,7 @@ import math
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Generic
+from typing import Any, Generic
 
 import numpy as np
 
@@ -30,7 +30,7 @@ _checkpoint_numbers = itertools.count()
 
 
 class Factory(Generic[H]):
-    def __init__(self, heap: Heap, kind: type[H], context: object, eager: bool) -> None:
+    def __init__(self, heap: Heap, kind: type[H], context: Any, eager: bool) -> None:
         self.heap = heap
         self.context = context
         self.registry = Registry(heap, kind, self, eager)

@@ -9,6 +9,8 @@ from arena._heap import native
 from arena._heap.errors import FormatError
 from arena._heap.native import Bytes, Heap, Lease, Selection
 
+WORTH_A_MAPPING = 16 << 10  # A process may have only 65,530 of them.
+
 
 def _version(status: os.stat_result) -> tuple[int, ...]:
     # Not the change time: renaming or deleting a file moves that too.

@@ -7,10 +7,9 @@ from collections.abc import Callable
 import numpy as np
 
 from arena._heap import native
-from arena._heap.mapped_file import MappedFile
+from arena._heap.mapped_file import WORTH_A_MAPPING, MappedFile
 from arena._heap.native import Bytes, Heap, Lease, Selection
 
-_WORTH_A_MAPPING = 16 << 10  # A process may have only 65,530 of them.
 _ALIGNMENT = 64
 
 
@@ -29,7 +28,7 @@ class ReopenedFile(MappedFile):
         self._open().read(offset, to, selection)
 
     def view(self, offset: int, size: int) -> Bytes | None:
-        if self.size < _WORTH_A_MAPPING:
+        if self.size < WORTH_A_MAPPING:
             return self._copy(offset, size)
         file = self._open()
         if file.version == self._mapped_version:

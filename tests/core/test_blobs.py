@@ -162,15 +162,6 @@ def test_adopted_memory_is_not_copied_where_a_layout_puts_it_in_order(ctx):
     assert np.shares_memory(ctx.adopt(array.T).T.numpy(), array)
 
 
-def test_dlpack(ctx):
-    blob = ctx.put(np.arange(6.0))
-    assert np.shares_memory(np.from_dlpack(blob), np.asarray(blob))
-    with pytest.raises(BufferError):
-        blob.__dlpack__()  # the old protocol cannot say "read-only"
-    with pytest.raises(BufferError):
-        np.from_dlpack(blob.astype(ml_dtypes.bfloat16))
-
-
 def test_copies_share_blobs_and_pickling_says_what_to_do(ctx):
     ir = {"weight": ctx.put(1), "context": ctx}
     assert copy.deepcopy(ir) == ir

@@ -26,11 +26,20 @@ def tight(tmp_path):
         ("256 mb", 256_000_000),
         ("1.5G", 1_500_000_000),
         ("4096", 4096),
+        ("67108864B", 64 * MiB),
+        ("4096 b", 4096),
+        ("4096 bytes", 4096),
         (1e6, 1_000_000),
     ],
 )
 def test_a_budget_is_taken_as_people_type_it(text, size):
     assert arena.Context(text).budget == size
+
+
+def test_a_reservation_and_an_allowance_take_text_too(ctx):
+    assert arena.FoldPolicy(allowance="2048B").allowance == 2048
+    with ctx.reserve("1MiB"):
+        assert ctx.stats().resident_bytes == MiB
 
 
 @pytest.mark.parametrize("text", ["", "lots", "12 mangoes", "-1M", "1,5G", "inf", "nan", -1])

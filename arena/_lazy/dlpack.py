@@ -1,0 +1,113 @@
+"""Exports a blob through DLPack, to consumers that may write whatever the read-only flag says.
+
+NumPy makes the capsule, so it also keeps the memory and checks the options.
+"""
+
+import ctypes
+from typing import Any
+
+import numpy as np
+
+from arena._heap import native
+from arena._heap.mapped_file import WORTH_A_MAPPING
+from arena._heap.native import Array, Heap
+from arena._heap.sources import Handle, Mapped
+from arena._lazy import reading
+from arena._lazy.runs import existing_run, size_of
+
+CPU = 1
+
+# The type codes that DLPack has and NumPy lacks, by their names in ml_dtypes.
+_CODES = {
+    "bfloat16": 4,
+    "float8_e3m4": 7,
+    "float8_e4m3": 8,
+    "float8_e4m3b11fnuz": 9,
+    "float8_e4m3fn": 10,
+    "float8_e4m3fnuz": 11,
+    "float8_e5m2": 12,
+    "float8_e5m2fnuz": 13,
+    "float8_e8m0fnu": 14,
+}
+
+
+class _Tensor(ctypes.Structure):
+    """The start of `DLTensor`."""
+
+    _fields_ = (
+        ("data", ctypes.c_void_p),
+        ("device", ctypes.c_int32 * 2),
+        ("ndim", ctypes.c_int32),
+        ("code", ctypes.c_uint8),
+    )
+
+
+class _Versioned(ctypes.Structure):
+    """The start of `DLManagedTensorVersioned`."""
+
+    _fields_ = (
+        ("major", ctypes.c_uint32),
+        ("minor", ctypes.c_uint32),
+        ("manager", ctypes.c_void_p),
+        ("deleter", ctypes.c_void_p),
+        ("flags", ctypes.c_uint64),
+        ("tensor", _Tensor),
+    )
+
+
+_capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(
+    ("PyCapsule_GetName", ctypes.pythonapi)
+)
+_capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
+
+
+def export(heap: Heap, blob: Handle, options: dict[str, Any]) -> Any:
+    """The capsule for `__dlpack__(**options)`."""
+    dtype = blob._dtype
+    code = _CODES.get(dtype.name) if dtype.isnative else None
+    carrier = dtype if code is None else np.dtype(f"u{dtype.itemsize}")
+    # What NumPy refuses, it refuses here, before any byte is computed.
+    _read_only(np.empty(0, carrier)).__dlpack__(**options)
+
+    capsule = _read_only(_memory_for(heap, blob, options).view(carrier)).__dlpack__(**options)
+    if code is not None:
+        _set_type_code(capsule, code)
+    return capsule
+
+
+def _memory_for(heap: Heap, blob: Handle, options: dict[str, Any]) -> Array:
+    run = existing_run(blob)
+    if run is None or options.get("copy"):
+        return reading.view(heap, blob)  # it is computed anew, or NumPy copies it
+    if isinstance(run.source, Mapped):
+        least = WORTH_A_MAPPING if options.get("copy") is None else 1
+        size, offset = size_of(blob), run.source.offset + run.offset
+        if size >= least and offset % blob._dtype.alignment == 0:
+            # A write to a private mapping copies one page, and reaches neither file nor blob.
+            mapping = run.source.file.map_alone(offset, size, private=True)
+            if mapping is not None:
+                memory = native.expose(mapping.address, size, mapping)
+                return np.ndarray(blob._shape, blob._dtype, memory)
+    elif "copy" in options:
+        # NumPy, which obeys the flag, always names `copy`. torch does only if its caller did.
+        return reading.view(heap, blob)
+    return reading.view(heap, blob).copy()
+
+
+def _read_only(array: Array) -> Array:
+    array.flags.writeable = False
+    return array
+
+
+def _set_type_code(capsule: object, code: int) -> None:
+    name = _capsule_name(capsule)
+    address = _capsule_pointer(capsule, name)
+    if name == b"dltensor":
+        _Tensor.from_address(address).code = code
+        return
+    managed = _Versioned.from_address(address)
+    managed.tensor.code = code
+    if code > _CODES["bfloat16"]:
+        managed.minor = max(managed.minor, 1)  # the version that has float8
