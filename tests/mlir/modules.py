@@ -73,8 +73,9 @@ def function(ir, body, *, dialect="arith", **blobs):
 def returned(ctx, module):
     """The values of the constants that the last function returns."""
     owners = [value.owner for value in operations(module)[-1].operands]
-    assert all(owner.name.endswith(".constant") for owner in owners), "it was not folded"
-    return [arena.mlir.blob(ctx, owner.attributes["value"]).numpy() for owner in owners]
+    assert all(".const" in owner.name for owner in owners), "it was not folded"
+    values = [op.attributes["values" if op.name == "tosa.const" else "value"] for op in owners]
+    return [arena.mlir.blob(ctx, value).numpy() for value in values]
 
 
 def folded_both_ways(ctx, ir, text, result, operands, dialect):

@@ -145,7 +145,10 @@ def test_xla_runs_a_jax_module_whose_weights_were_folded(ctx, prepare):
     module, report, weights = through_arena(ctx, function, normal(2, 64))
     assert report.left == []
     assert len(weights) == 1
-    assert names(module) == ["stablehlo.dot_general"]
+    product = operations(module)[-2]
+    assert product.name == "stablehlo.dot_general"
+    assert product.operands[1] == product.parent.regions[0].blocks[0].arguments[1]
+    assert len(names(module)) <= 2  # In a product of two types, JAX also converts `x`.
     assert arities(module) == [2]
 
 
