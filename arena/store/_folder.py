@@ -48,7 +48,14 @@ class Folder:
         return _locks.locked(self.path)
 
     def workspace(self, name: str | None = None) -> AbstractContextManager[Path]:
+        if not os.path.lexists(self.work):
+            os.mkdir(self.work, 0o700)  # For the error: this is a read-only copy without it.
         return _locks.workspace(self.work, name)
+
+    def restore(self) -> None:
+        """Make the folders again if someone has emptied the cache while it was open."""
+        if not all(os.path.lexists(f"{self.path}/{name}") for name in _FOLDERS):
+            open_folder(self.path)
 
     def path_of(self, file: str) -> str:
         return f"{self.files}/{file}"

@@ -21,7 +21,14 @@ from arena import Blob, BudgetExceededError, FormatError
 from arena._host.files import StrPath
 from arena._host.syncing import sync, sync_all, syncing
 from arena.store import _collector, _locks, _names
-from arena.store._digests import FILE_NAME, digest_in, digest_of_file, digest_of_parts, identity, outwait
+from arena.store._digests import (
+    FILE_NAME,
+    digest_in,
+    digest_of_file,
+    digest_of_parts,
+    identity,
+    outwait,
+)
 from arena.store._folder import Folder, ForeignFolder
 from arena.store._holds import Hold
 from arena.store._sources import Sources
@@ -101,6 +108,8 @@ class Entries:
         self.hits = self.misses = 0
 
     def hold(self) -> Hold:
+        """Every use of entries starts with one."""
+        self.store.restore()
         return Hold(self.store.holds)
 
     def file_digest(self, path: StrPath) -> bytes:
@@ -138,7 +147,7 @@ class Entries:
 
     def find_all(self, wanted: Sequence[Wanted], hold: Hold) -> list[Entry | None]:
         """As `find`, in one step for any number."""
-        with self.hold() as found:
+        with Hold(self.store.holds) as found:
             with self.store.locked():
                 records = self.store.index.records(each.key for each in wanted if each.key)
                 candidates = [_candidate(each, records) for each in wanted]
