@@ -31,7 +31,7 @@ def result_of(node: ir.Node) -> ir.TensorProtocol:
     return ir.Tensor(np.array(attribute.value, np.int64 if "int" in kind else np.float32))
 
 
-def _dense(sparse: onnx.SparseTensorProto) -> ir.Tensor:
+def _dense(sparse: onnx.SparseTensorProto) -> ir.TensorProtocol:
     values, indices = map(onnx.numpy_helper.to_array, (sparse.values, sparse.indices))
     dense = np.zeros(sparse.dims, values.dtype)
     if indices.ndim == 2:  # a row of coordinates for each value

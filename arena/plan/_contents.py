@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 import operator
+import re
 from collections.abc import Callable
 from functools import reduce
 from typing import Any
@@ -21,8 +22,8 @@ from arena.plan._sizes import Size, Span
 _FLOAT_BITS = {ir.DataType.FLOAT: 32, ir.DataType.DOUBLE: 64}
 _RANDOM = ("Random", "Bernoulli", "Multinomial", "Dropout")
 # An attribute or an operand sets the work of these, however small their operands and results are.
-_COSTLY = ("Attention", "Conv", "DFT", "Einsum", "LRN", "Mel", "Pool", "Resize", "Roi", "STFT")
-_COSTLY += ("Col2Im", "TfIdf", ".")  # and of any operator outside the standard, for all we know
+# The dot is in the name of any operator outside the standard, of whose work nothing is known.
+_COSTLY = re.compile(r"Attention|Col2Im|Conv|DFT|Einsum|LRN|Mel|Pool|Resize|Roi|STFT|TfIdf|\.")
 
 
 def _divide(a: Size, b: Size) -> Size:
@@ -125,7 +126,7 @@ def _compute(step: Step, kernels: Kernels) -> list[NDArray[Any]]:
         return [objects([step.operands[0].count], ())]
 
     operands = step.operands[:1] if step.op == "CastLike" else step.operands
-    if step.op.startswith(_RANDOM) or any(word in step.op for word in _COSTLY):
+    if step.op.startswith(_RANDOM) or _COSTLY.search(step.op):
         raise DependsOnData
     if not all(tensor.is_within(SMALL) for tensor in operands):
         raise DependsOnData

@@ -61,7 +61,7 @@ def _definition(op: str, domain: str, opsets: Mapping[str, int]) -> int | None:
 
 def _size(node: ir.Node) -> int:
     """About 6 for a plain node, and more for one that takes longer to copy and to plan."""
-    characters = sum(len(named.name or "") for named in (node, *node.outputs))
+    characters = sum(len(name or "") for name in (node.name, *(v.name for v in node.outputs)))
     items = sum(len(a.value) for a in node.attributes.values() if isinstance(a.value, Sequence))
     return 4 + len(node.inputs) + len(node.outputs) + characters // 64 + items // 16
 

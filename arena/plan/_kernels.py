@@ -93,9 +93,9 @@ class Inference:
         self._types: dict[object, list[ir.DataType | None]] = {}
 
     def types(self, step: Step) -> list[ir.DataType | None]:
-        key = step.signature, *(tensor.dtype for tensor in step.operands)
-        if key not in self._types:
-            self._types[key] = [dtype for dtype, _ in _infer(step, _unshaped(step, key[1:]), [])]
+        dtypes = [tensor.dtype for tensor in step.operands]
+        if (key := (step.signature, *dtypes)) not in self._types:
+            self._types[key] = [dtype for dtype, _ in _infer(step, _unshaped(step, dtypes), [])]
         return self._types[key]
 
     def __call__(self, step: Step) -> list[Inferred]:

@@ -186,6 +186,7 @@ def _peak(
 
     Branch and bound: halve the box with the highest limit, until a corner reaches that limit.
     """
+    visited = 0
 
     def limit(box: Mapping[Unknown, Span]) -> Number:
         nonlocal visited
@@ -194,7 +195,6 @@ def _peak(
         visited += len(known)
         return _product((high, high) for high in highs)[1]
 
-    visited = 0
     ordered = sorted(symbols, key=lambda symbol: symbol.dummy_index)
     box = {s: (s.low, s.high) for s in ordered if s.high - s.low < math.inf}
     tie = itertools.count(0, -1)  # among equals, the newest and so the smallest box goes first
