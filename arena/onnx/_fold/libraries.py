@@ -19,6 +19,7 @@ import onnx
 
 from arena._host import one_node
 from arena._host.folding import Refusal
+from arena.onnx._graph.attributes import node_proto
 from arena.onnx._graph.data import (
     FLOATS,
     Array,
@@ -30,7 +31,8 @@ from arena.onnx._graph.data import (
     is_float,
     type_of,
 )
-from arena.onnx._graph.ir import Op, node_proto, schema_of
+from arena.onnx._graph.ir import Op
+from arena.onnx._graph.schemas import schema_of
 
 _Feeds = dict[str, Array]
 Function = Callable[[Sequence[Array | None]], Array]

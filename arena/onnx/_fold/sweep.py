@@ -17,8 +17,9 @@ from arena.onnx._fold.evaluate import Evaluator
 from arena.onnx._fold.merge import merge_constants, small_key
 from arena.onnx._fold.opsets import can_hold, can_write
 from arena.onnx._fold.rules import RULES
+from arena.onnx._graph.attributes import attribute_key
 from arena.onnx._graph.data import Array, Type
-from arena.onnx._graph.ir import TINY, Body, Op, Reference, Value, attribute_key
+from arena.onnx._graph.ir import TINY, Body, Op, Reference, Value
 
 
 class Sweep:

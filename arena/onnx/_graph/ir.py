@@ -7,16 +7,15 @@ replaced points to its successor, and `Body.prune` brings operands and counts up
 
 from __future__ import annotations
 
-import functools
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
-import onnx
 
 from arena._host.folding import Refusal
 from arena.onnx._graph.data import SMALL, Array, Data, Type, bytes_for, bytes_of, describe, read
+from arena.onnx._graph.schemas import meaning
 
 # A length that is known only at run time is a set of unknowns, and stands for what they broadcast
 # to. Equal sets are equal lengths, however the model came by them.
@@ -26,10 +25,6 @@ DeclaredShape: TypeAlias = tuple[int | str | None, ...]  # Numbers, names and bl
 
 SCALED = "arena.scaled"  # The key in a tensor's metadata that stands for `Value.is_scaled`.
 TINY = 128  # A constant of up to so many bytes weighs no more than the node that computes it.
-
-# The rules leave alone an operator that was defined anew after these opsets.
-_LAST_STUDIED_OPSET = 29
-_LAST_STUDIED = {"Gemm": 28}  # Gemm 29 takes operands of any rank.
 
 _unknowns = itertools.count()
 _RANDOM = frozenset(
@@ -220,7 +215,7 @@ class Op:
         self.attrs: dict[str, Any] = {}
         # `schema` is None unless its meaning is known. `kind` is the type of a standard operator
         # whose meaning the rules were written for, and empty for any other.
-        self.schema, self.kind = _meaning(kind, domain, opset)
+        self.schema, self.kind = meaning(kind, domain, opset)
         self.bodies: Sequence[Body] = ()
         self.captures: Sequence[Value] = ()  # What its bodies read from outside.
         self.callee: Body | None = None
@@ -275,7 +270,7 @@ class Op:
 
     def look_up(self) -> None:
         """Take the meaning that its type has in its opset."""
-        self.schema, self.kind = _meaning(self.type, self.domain, self.opset)
+        self.schema, self.kind = meaning(self.type, self.domain, self.opset)
 
     def forget_meaning(self) -> None:
         self.schema, self.kind = None, ""
@@ -387,66 +382,3 @@ class Body:
             value.uses = uses.get(value, 0)
         self.constants = [value for value in self.constants if value.uses]
         return [value for value in uses if value.body is not self]
-
-
-@functools.lru_cache(maxsize=4096)
-def schema_of(kind: str, domain: str, opset: int) -> onnx.defs.OpSchema | None:
-    """An operator's definition. A later opset than onnx knows may have changed any of them."""
-    newest = {"": onnx.defs.onnx_opset_version(), "ai.onnx.ml": onnx.defs.onnx_ml_opset_version()}
-    if not 0 < opset <= newest.get(domain, 1) or kind == "Gradient":
-        return None
-    try:
-        return onnx.defs.get_schema(kind, opset, domain)
-    except onnx.defs.SchemaError:
-        return None
-
-
-def kind_of(kind: str, domain: str, opset: int) -> str:
-    """What `Op.kind` is for such a node."""
-    return _meaning(kind, domain, opset)[1]
-
-
-@functools.lru_cache(maxsize=4096)
-def _meaning(kind: str, domain: str, opset: int) -> tuple[onnx.defs.OpSchema | None, str]:
-    schema = schema_of(kind, domain, opset)
-    is_studied = schema and schema.since_version <= _LAST_STUDIED.get(kind, _LAST_STUDIED_OPSET)
-    return schema, kind if is_studied and not domain else ""
-
-
-def attribute_key(op: Op) -> tuple[Any, ...]:
-    """Equal for equal attributes. It tells 0.0 from -0.0, which `==` does not."""
-    attrs = op.attrs
-    if not attrs:
-        return ()
-    pairs = [(name, x if type(x) is int else _exact(x)) for name, x in attrs.items()]
-    return tuple(sorted(pairs) if len(pairs) > 1 else pairs)
-
-
-def _exact(value: Any) -> Any:
-    if type(value) is tuple:
-        return value if value and type(value[0]) is int else tuple(map(_exact, value))
-    if isinstance(value, np.ndarray):
-        return (
-            value.dtype,
-            value.shape,
-            tuple(value.flat) if value.dtype == object else value.tobytes(),
-        )
-    return repr(value) if type(value) is float else value
-
-
-def node_proto(op: Op) -> onnx.NodeProto:
-    """`op` on its own, with inputs `i0`, `i1`... and outputs `o0`, `o1`..."""
-    assert op.schema
-    node = onnx.NodeProto(
-        op_type=op.type,
-        domain=op.domain,
-        input=[f"i{index}" if value else "" for index, value in enumerate(op.inputs)],
-        output=[f"o{index}" if value else "" for index, value in enumerate(op.outputs)],
-    )
-    declared: Any = op.schema.attributes
-    for name, value in op.attrs.items():
-        if hasattr(value, "dtype"):
-            value = onnx.numpy_helper.from_array(read(value))
-        kind = declared[name].type.value
-        node.attribute.append(onnx.helper.make_attribute(name, value, attr_type=kind))
-    return node

@@ -2,20 +2,14 @@
 
 from __future__ import annotations
 
-import functools
-from typing import Any
-
-import onnx
-
 import arena
 from arena.onnx._graph.data import literal, read
-from arena.onnx._graph.ir import Body, Op, Reference, schema_of
+from arena.onnx._graph.ir import Body, Op, Reference
 from arena.onnx._graph.program import Program
+from arena.onnx._graph.schemas import Kinds, is_valid
 
 MAX_NESTING = 64
 OPAQUE = 0  # In place of the type of an attribute whose value the IR cannot hold.
-
-Kinds = tuple[tuple[str, int], ...]  # The name and `AttributeProto` type of each attribute.
 
 # A runtime prefers its own operator to a function of that name, and has more than onnx lists.
 _RUNTIME_DOMAINS = frozenset({"", "ai.onnx", "ai.onnx.ml", "com.microsoft"})
@@ -39,7 +33,7 @@ def add_op(program: Program, body: Body, op: Op, kinds: Kinds, *, keep_constant:
     attrs, inputs = op.attrs, op.inputs
     absent = tuple(i for i, value in enumerate(inputs) if not value) if None in inputs else ()
     form = op.type, op.domain, op.opset, len(inputs), absent, len(op.outputs), kinds
-    op.is_unknown = not (_is_valid(*form) and any(op.outputs))
+    op.is_unknown = not (is_valid(*form) and any(op.outputs))
     if program.functions and (callee := program.functions.get(_key(op))):
         op.forget_meaning()
         op.is_unknown = op.domain in _RUNTIME_DOMAINS or any(kind == OPAQUE for _, kind in kinds)
@@ -57,27 +51,3 @@ def add_op(program: Program, body: Body, op: Op, kinds: Kinds, *, keep_constant:
 
 def _key(op: Op) -> tuple[str, str, str]:
     return op.domain, op.type, op.node.overload
-
-
-@functools.lru_cache(maxsize=4096)
-def _is_valid(
-    kind: str,
-    domain: str,
-    opset: int,
-    inputs: int,
-    absent: tuple[int, ...],
-    outputs: int,
-    kinds: Kinds,
-) -> bool:
-    """Whether a node has the form that its schema asks for, which the passes then rely on."""
-    schema: Any = schema_of(kind, domain, opset)
-    if schema is None or not schema.min_input <= inputs <= schema.max_input:
-        return False
-    formals, optional = schema.inputs, onnx.defs.OpSchema.FormalParameterOption.Optional
-    declared = schema.attributes
-    return (
-        schema.min_output <= outputs <= schema.max_output
-        and all(formals[min(index, len(formals) - 1)].option == optional for index in absent)
-        and all(name in declared and declared[name].type.value == given for name, given in kinds)
-        and {name for name, attribute in declared.items() if attribute.required} <= {*dict(kinds)}
-    )

@@ -9,17 +9,10 @@ from typing import Any, TypeAlias
 import onnx
 
 from arena.onnx._fold.shapes.lengths import MAX_RANK
+from arena.onnx._graph.attributes import attribute_key, node_proto
 from arena.onnx._graph.data import Type
-from arena.onnx._graph.ir import (
-    Dim,
-    Op,
-    Shape,
-    Value,
-    attribute_key,
-    node_proto,
-    schema_of,
-    unknown,
-)
+from arena.onnx._graph.ir import Dim, Op, Shape, Value, unknown
+from arena.onnx._graph.schemas import schema_of
 
 Facts: TypeAlias = tuple[Type | None, Shape | None]
 _Answer: TypeAlias = tuple[Type | None, tuple[Any, ...] | None]  # With names for unknown lengths.

@@ -10,7 +10,7 @@ import functools
 
 from arena.onnx._fold.shapes import arithmetic, movement, spatial
 from arena.onnx._fold.shapes.lengths import Rule
-from arena.onnx._graph.ir import schema_of
+from arena.onnx._graph.schemas import schema_of
 
 OLDEST_OPSET, NEWEST_OPSET = 7, 28
 
