@@ -8,13 +8,14 @@ import weakref
 import numpy as np
 import onnx
 import onnx_ir as ir
+import onnxruntime
 import pytest
-from numpy.testing import assert_array_equal
+from numpy.testing import assert_allclose, assert_array_equal
 from onnx import TensorProto, helper, numpy_helper
 
 import arena
 from arena.onnx import BlobTensor, constants, fold_file, load, save
-from tests.onnx.builders import dense, holding, tensor, weights, weights_everywhere, write
+from tests.onnx.builders import dense, holding, run, tensor, weights, weights_everywhere, write
 
 ELEMENT_TYPES = [  # Those that the installed onnx can write.
     ir.DataType(code)
@@ -329,3 +330,23 @@ def test_a_blob_tensor_packs_narrow_types_and_checks_its_shape(ctx):
     assert_array_equal(np.asarray(packed), values)
     with pytest.raises(ValueError, match="cannot hold"):
         BlobTensor(packed.blob, dtype=ir.DataType.INT4, shape=[5])
+
+
+@pytest.mark.filterwarnings("ignore:Ignoring unknown external")  # From `ir.load`.
+def test_weights_that_onnxruntime_saved_with_their_prepacked_form_load(ctx, tmp_path):
+    options, path = onnxruntime.SessionOptions(), tmp_path / "packed.onnx"
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
+    options.optimized_model_filepath = str(path)
+    entry = options.add_session_config_entry
+    entry("session.optimized_model_external_initializers_file_name", "packed.bin")
+    entry("session.save_external_prepacked_constant_initializers", "1")
+    onnxruntime.InferenceSession(dense().SerializeToString(), options)
+    assert b"prepacked_0" in path.read_bytes()
+
+    fold_file(ctx, path, tmp_path / "direct.onnx")
+    save(load(ctx, path), tmp_path / "loaded.onnx")
+    save(load(ctx, ir.load(path)), tmp_path / "given.onnx")
+    for name in "direct.onnx", "loaded.onnx", "given.onnx":
+        # Such an entry points into the old data file.
+        assert b"prepacked" not in (tmp_path / name).read_bytes()
+        assert_allclose(run(tmp_path / name), run(dense()), atol=1e-5)
