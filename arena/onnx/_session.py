@@ -2,19 +2,27 @@
 
 from __future__ import annotations
 
-import os
+import math
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import onnx
-import onnx_ir as ir
 
-from arena.onnx._io.message import Weight, embed, walk
-from arena.onnx._model import require_model, serialize
+from arena import Blob
+from arena._host import c_heap
+from arena.onnx._io.message import Weight
+from arena.onnx._runtime import buffers
+from arena.onnx._runtime.graphs import graphs
+from arena.onnx._runtime.hoisting import hoist
+from arena.onnx._runtime.kernels import KERNELS
 
 if TYPE_CHECKING:
+    import onnx_ir as ir
     import onnxruntime
+
+_NO_PACKING = "session.disable_prepacking"
+_FITS_IN_CACHE = 128 << 10  # Bytes of weights, which a kernel then packs at each run in no time.
 
 
 def session(
@@ -23,14 +31,16 @@ def session(
     providers: Sequence[Any] = ("CPUExecutionProvider",),
     configure: Callable[[onnxruntime.SessionOptions], object] | None = None,
 ) -> onnxruntime.InferenceSession:
-    """An inference session that reads the weights where they are, with no file in between.
+    """An inference session that borrows the weights, and copies only those that it packs.
 
-    The session holds views, so it keeps working after `gc`, rollback and `close`, and the bytes
-    go when it does. Lazy weights are computed here. Prepacking is off, since it would copy them.
-    `configure(options)` may change that or any other option before the session is made.
+    The session keeps working after `gc`, rollback and `close`, and the bytes go when it does.
+    Lazy weights are computed here, once for all live sessions. `configure(options)` may set any
+    option before the session is made. To share packed weights too, use `arena.jit.Loader`.
     """
+    from arena.onnx._model import require_model, serialize
+
     require_model(model)
-    return session_of(*serialize(model), providers=providers, configure=configure)
+    return session_of(*serialize(model), providers=providers, configure=configure, is_kept=True)
 
 
 def session_of(
@@ -39,70 +49,63 @@ def session_of(
     *,
     providers: Sequence[Any] = ("CPUExecutionProvider",),
     configure: Callable[[onnxruntime.SessionOptions], object] | None = None,
+    is_kept: bool = False,
 ) -> onnxruntime.InferenceSession:
-    """`session`, for what `serialize` gave."""
+    """`session`, for what `serialize` gave. One that is not kept for many runs packs nothing."""
     import onnxruntime
 
     # Each distinct weight is presented as an external data file that is already in memory.
-    names: dict[object, str] = {}
-    buffers = []
-    for weight in _borrowable(proto, weights):
-        if weight.data not in names:
-            names[weight.data] = f"{len(names)}.arena"
-            data = weight.data
-            array = np.frombuffer(data, np.uint8) if isinstance(data, bytes) else data.numpy()
-            buffers.append(array.reshape(-1).view(np.uint8))
-        weight.refer_to(names[weight.data], 0)
+    names: dict[Blob | bytes, str] = {}
+    for weight in hoist(proto, weights):
+        weight.refer_to(names.setdefault(weight.data, f"{len(names)}.arena"), 0)
 
     options = onnxruntime.SessionOptions()
     options.add_session_config_entry("session.use_external_initializer_file_buffers_directly", "1")
-    if buffers:
-        sizes = [buffer.nbytes for buffer in buffers]
-        options.add_external_initializers_from_files_in_memory(list(names.values()), buffers, sizes)
     if configure:
         configure(options)
     try:
-        options.get_session_config_entry("session.disable_prepacking")
+        packs = options.get_session_config_entry(_NO_PACKING) != "1"
     except RuntimeError:
-        options.add_session_config_entry("session.disable_prepacking", "1")
+        packs = is_kept and _packing_pays(proto, weights)
+        options.add_session_config_entry(_NO_PACKING, "0" if packs else "1")
+
+    blobs = (data for data in names if isinstance(data, Blob))
+    borrowed = buffers.borrow(blobs, from_files=packs or not is_kept)
+    arrays = [borrowed[x] if isinstance(x, Blob) else np.frombuffer(x, np.uint8) for x in names]
+    if arrays:
+        sizes = [array.nbytes for array in arrays]
+        options.add_external_initializers_from_files_in_memory([*names.values()], arrays, sizes)
     result = onnxruntime.InferenceSession(proto.SerializeToString(), options, providers=providers)
-    result._arena_buffers = buffers  # onnxruntime keeps no reference to what it borrows.
+    result._arena_buffers = arrays  # onnxruntime keeps no reference to what it borrows.
+    buffers.rest(arrays)
+    c_heap.trim()
     return result
 
 
-def _borrowable(proto: onnx.ModelProto, weights: list[Weight]) -> list[Weight]:
-    """The large weights, as initializers of the main graph. The others are embedded.
+def _packing_pays(proto: onnx.ModelProto, weights: list[Weight]) -> bool:
+    """It does unless the weights are tiny, or each float matrix only ever meets a single row."""
+    nodes = [node for graph in graphs(proto.graph) for node in graph.node]
+    nodes += (node for function in proto.functions for node in function.node)
+    kinds = {node.op_type for node in nodes} & {*KERNELS, "DequantizeLinear"}
+    size = sum(weight.nbytes for weight in weights)
+    if kinds <= {"MatMul", "Gemm"} and size < _FITS_IN_CACHE:
+        return False
+    if kinds != {"MatMul"} or not all(map(_lengths, proto.graph.input)):
+        return True
 
-    onnxruntime borrows only there, so a subgraph's weights move out to it, and an Identity takes
-    their place. A function cannot see the main graph, and has to keep its own.
-    """
-    large = {id(weight.message): weight for weight in weights if not weight.small}
-    found = [large.pop(id(t)) for t in proto.graph.initializer if id(t) in large]
-    prefix = f"arena.{os.urandom(4).hex()}"
+    # Only speed is at stake, so onnx's inference will do.
+    graph = onnx.shape_inference.infer_shapes(proto).graph
+    shapes = {value.name: _lengths(value) for value in (*graph.input, *graph.value_info)}
+    shapes |= {tensor.name: tuple(tensor.dims) for tensor in graph.initializer}
+    for node in nodes:
+        if node.op_type == "MatMul":
+            rows, matrix = (shapes.get(name, ()) for name in node.input)
+            if len(matrix) <= 2 and not (rows and math.prod(rows[:-1]) == 1):
+                return True
+    return False
 
-    def hoist(tensor: onnx.TensorProto) -> str:
-        moved = proto.graph.initializer.add(
-            name=f"{prefix}.{len(found)}", data_type=tensor.data_type, dims=tensor.dims
-        )
-        found.append(large.pop(id(tensor))._replace(message=moved))
-        if proto.ir_version < 4:
-            info = onnx.helper.make_tensor_value_info(moved.name, moved.data_type, moved.dims)
-            proto.graph.input.append(info)
-        return moved.name
 
-    for graph in [m for m in walk(proto.graph) if isinstance(m, onnx.GraphProto)] if large else ():
-        for node in graph.node:
-            is_constant = (node.domain, node.op_type, len(node.attribute)) == ("", "Constant", 1)
-            if is_constant and id(node.attribute[0].t) in large:
-                node.input.append(hoist(node.attribute[0].t))
-                node.op_type = "Identity"
-                node.ClearField("attribute")
-        inputs = {value.name for value in graph.input}
-        for index, tensor in reversed(list(enumerate(graph.initializer))):
-            if id(tensor) in large and tensor.name not in inputs:
-                graph.node.insert(
-                    0, onnx.helper.make_node("Identity", [hoist(tensor)], [tensor.name])
-                )
-                del graph.initializer[index]
-    embed(weight for weight in weights if weight.small or id(weight.message) in large)
-    return found
+def _lengths(value: onnx.ValueInfoProto) -> tuple[int, ...]:
+    """Empty unless all are known."""
+    dims = value.type.tensor_type.shape.dim
+    return tuple(dim.dim_value for dim in dims) if all(dim.dim_value > 0 for dim in dims) else ()

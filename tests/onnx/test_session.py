@@ -1,4 +1,6 @@
 import gc
+import mmap
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -9,7 +11,9 @@ from numpy.testing import assert_allclose, assert_array_equal
 from onnx import TensorProto, helper
 
 import arena
+from arena._host import c_heap
 from arena.onnx import BlobTensor, fold, load, session
+from tests.jit.support import assert_runs_like, layers
 from tests.onnx.builders import (
     X,
     dense,
@@ -21,6 +25,8 @@ from tests.onnx.builders import (
     weights_everywhere,
     write,
 )
+
+NO_PACKING = "session.disable_prepacking"
 
 
 @pytest.mark.parametrize("location", [None, "weights.bin"])
@@ -96,11 +102,11 @@ def test_an_initializer_that_is_an_input_can_still_be_overridden(ctx, tmp_path):
 def test_configure_sets_any_option(ctx, tmp_path, capfd):
     def configure(options):
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-        options.add_session_config_entry("session.disable_prepacking", "0")
+        options.add_session_config_entry(NO_PACKING, "0")
 
     running = session(load(ctx, write(dense(), tmp_path / "m.onnx")), configure=configure)
     options = running.get_session_options()
-    assert options.get_session_config_entry("session.disable_prepacking") == "0"
+    assert options.get_session_config_entry(NO_PACKING) == "0"
     assert_allclose(running.run(None, X)[0], run(dense()), atol=1e-5)
     assert capfd.readouterr().err == ""
 
@@ -111,3 +117,77 @@ def test_what_is_no_loaded_model_is_refused_with_the_way_to_get_one(given):
         arena.onnx.session(given)
     with pytest.raises(TypeError, match=r"arena\.onnx\.load"):
         arena.onnx.verify(given, given)
+
+
+def _branch(name, dtype):
+    codes = np.random.default_rng(len(name)).integers(0, 7, (64, 64)).astype(dtype.numpy())
+    nodes = [
+        helper.make_node("DequantizeLinear", [f"{name}.q", f"{name}.s"], [f"{name}.w"]),
+        helper.make_node("MatMul", ["x", f"{name}.w"], [name]),
+    ]
+    constants = [tensor(f"{name}.q", codes), tensor(f"{name}.s", np.float32(0.5))]
+    return helper.make_graph(nodes, name, [], [matrix(name)], constants)
+
+
+@pytest.mark.parametrize("dtype", [ir.DataType.INT8, ir.DataType.INT4], ids=str)
+def test_quantised_weights_in_branches(ctx, tmp_path, dtype):
+    nodes = [
+        helper.make_node("ReduceMax", ["x"], ["largest"], keepdims=0),
+        helper.make_node("Cast", ["largest"], ["flag"], to=TensorProto.BOOL),
+        helper.make_node(
+            "If", ["flag"], ["y"], then_branch=_branch("a", dtype), else_branch=_branch("bb", dtype)
+        ),
+    ]
+    path = write(model_of(nodes, []), tmp_path / "m.onnx")
+    expected = onnxruntime.InferenceSession(path).run(None, X)[0]
+    assert_array_equal(session(load(ctx, path)).run(None, X)[0], expected)
+
+
+def _large_layers(ctx, tmp_path, rows="batch"):
+    """Two folded weights of 4 MiB."""
+    model = load(ctx, write(layers(1024, 2), tmp_path / "m.onnx"))
+    arena.onnx.specialize(model, dims={} if rows == "batch" else {"batch": rows})
+    return model
+
+
+def _packs(running):
+    return running.get_session_options().get_session_config_entry(NO_PACKING) == "0"
+
+
+@pytest.mark.parametrize(
+    ("rows", "bits", "packs"),
+    [("batch", None, True), (8, None, True), (1, None, False), (1, 4, True)],
+)
+def test_weights_are_packed_where_that_is_faster(ctx, tmp_path, rows, bits, packs):
+    model = _large_layers(ctx, tmp_path, rows)
+    if bits:
+        arena.onnx.quantize(model, bits)
+    assert _packs(session(model)) == packs
+
+
+def test_sessions_share_a_lazy_weight_also_between_clones(ctx, tmp_path):
+    def unpacked(options):
+        options.add_session_config_entry(NO_PACKING, "1")
+
+    base = load(ctx, write(layers(1024, 2), tmp_path / "m.onnx"))
+    sessions, pinned = [], []
+    for batch in 1, 2, 3:
+        model = base.clone()
+        arena.onnx.specialize(model, dims={"batch": batch})
+        sessions += (session(model, configure=unpacked) for _ in range(2))
+        pinned.append(ctx.stats().pinned_bytes)
+    assert pinned == [8 << 20] * 3
+    assert_runs_like(sessions[-1], tmp_path / "m.onnx", atol=1e-4)
+
+
+def test_originals_that_were_packed_do_not_stay_resident(ctx, tmp_path):
+    def resident():
+        return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
+
+    model = _large_layers(ctx, tmp_path)
+    session(model).run(None, {"x": np.ones((2, 1024), "f4")})  # Brings the code into memory.
+    c_heap.trim()
+    before = resident()
+    running = session(model)
+    assert _packs(running) and resident() - before < 12 << 20
+    assert_runs_like(running, tmp_path / "m.onnx", atol=1e-4)
