@@ -15,25 +15,33 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from arena import ArenaError
-from arena.cli import _export, _fold, _inspect, _plan, _store
+from arena.cli import _compile, _export, _fold, _inspect, _plan, _store
 from arena.cli._output import printable
 
 __all__ = ["main"]
 
-_COMMANDS = {"fold": _fold, "inspect": _inspect, "export": _export, "plan": _plan, "store": _store}
+_COMMANDS = {
+    "compile": _compile,
+    "store": _store,
+    "fold": _fold,
+    "inspect": _inspect,
+    "export": _export,
+    "plan": _plan,
+}
 
 _EXAMPLES = """\
 examples:
+  arena compile model.onnx --dim batch=1          a variant for onnxruntime, over shared weights
+  arena store list cache                          what takes the space in a store
   arena inspect model.onnx                        see where the bytes are
   arena fold model.onnx -o folded.onnx            fold constants in little memory
   arena export folded.onnx -o device --format c   weights to link into a C program
   arena plan folded.onnx --dim batch=1..8         the most memory that inference needs
-  arena store list cache                          what takes the space in a store
 
 `arena COMMAND --help` gives each command's options."""
 
 # Top-level modules of the extra `onnx`, the only one that a command needs.
-_ONNX_EXTRA = {"google", "onnx", "onnx_ir", "onnxruntime", "sympy"}
+_ONNX_EXTRA = {"google", "onnx", "onnx_ir", "onnxruntime", "platformdirs", "sympy"}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -79,7 +87,7 @@ def _fail(message: str, status: int = 1) -> int:
 def _parser() -> argparse.ArgumentParser:
     parser = _Parser(
         prog="arena",
-        description="Fold, inspect, export and plan the large constants of a model.",
+        description="Compile, store, fold, inspect, export and plan a model's large constants.",
         epilog=_EXAMPLES,
     )
     parser.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")

@@ -1,0 +1,59 @@
+"""`arena compile`: puts a variant into a store, and prints its path."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+import time
+import warnings
+
+import arena
+from arena.cli import _variant
+from arena.cli._output import Commands, print_json, printable, progress_bar
+
+_EXAMPLES = """\
+examples:
+  arena compile model.onnx                           into the user's cache folder
+  arena compile llm.onnx --store cache --name decode --dim batch=1 --dim seq=1 --bits 8
+
+Any program can open the printed file with onnxruntime. Without --name, it stays only until
+`arena store gc` or the store's limit removes it."""
+
+
+def add_parser(commands: Commands) -> None:
+    parser = commands.add_parser(
+        "compile",
+        help="compile a variant of an ONNX model into a store",
+        description="Compile a variant of an ONNX model for onnxruntime on this CPU.",
+        epilog=_EXAMPLES,
+    )
+    add = parser.add_argument
+    add("model", metavar="MODEL", help="the model to read")
+    add("--store", metavar="FOLDER", help="the store (default: in the user's cache folder)")
+    add("--name", help="keep the variant under this name, safe from gc")
+    add("--budget", metavar="SIZE", help="the most memory for computing weights, such as 128MiB")
+    add("--json", action="store_true", help="also say whether it was a hit, as JSON")
+    _variant.add_options(parser)
+
+
+def run(args: argparse.Namespace) -> None:
+    start = time.perf_counter()
+    from arena.jit._loader import Loader, NotStored
+
+    options = _variant.options_of(args)
+    with (
+        warnings.catch_warnings(),
+        Loader(args.store, budget=args.budget) as loader,
+        progress_bar("compiling", unit="") as progress,
+    ):
+        # A variant in memory would end with this process, and leave no path to print.
+        warnings.simplefilter("error", NotStored)
+        try:
+            variant = loader.compile(args.model, name=args.name, progress=progress, **options)
+        except NotStored as warning:
+            raise arena.ArenaError(f"the variant could not be stored: {warning.cause}") from None
+    if args.json:
+        seconds = round(time.perf_counter() - start, 3)
+        print_json({"path": str(variant.path), "cached": variant.cached, "seconds": seconds})
+    else:
+        print(printable(variant.path) if sys.stdout.isatty() else variant.path)

@@ -1,0 +1,30 @@
+"""Reports the phases of a compilation on one scale that only goes up."""
+
+from collections.abc import Iterator, Sequence
+from typing import TypeVar
+
+from arena._host.files import Progress
+
+_Item = TypeVar("_Item")
+
+FOLDING, COMPUTING, PACKING = range(200), range(200, 500), range(500, 1000)
+
+
+class Meter:
+    def __init__(self, progress: Progress | None) -> None:
+        self._progress = progress
+        self._shown = -1
+
+    def report(self, phase: range, done: int, total: int) -> None:
+        position = phase.start + len(phase) * done // max(total, 1)
+        if self._progress and position > self._shown:
+            self._shown = position
+            self._progress(position, PACKING.stop)
+
+    def counting(self, phase: range, items: Sequence[_Item]) -> Iterator[_Item]:
+        for done, item in enumerate(items):
+            self.report(phase, done, len(items))
+            yield item
+
+    def finish(self) -> None:
+        self.report(PACKING, 1, 1)

@@ -1,0 +1,128 @@
+"""A store that fails costs time or memory. A model that is wrong is an error."""
+
+import resource
+import signal
+
+import pytest
+
+import arena
+from arena.cli import main
+from arena.jit import Loader
+from tests.jit.support import assert_runs_like, layers, weight_files, write_adapter
+from tests.onnx.builders import write
+
+
+def test_a_store_at_its_limit_gives_a_variant_in_memory(model, tmp_path):
+    store = arena.Store(tmp_path / "store", limit="40KiB")
+    write_adapter(tmp_path / "lora")
+    options = {"dims": {"batch": 2}, "adapter": tmp_path / "lora", "bits": None}
+    with Loader(store) as loader:
+        with pytest.warns(RuntimeWarning, match="limit"):
+            variant = loader.compile(model, **options)
+        with pytest.raises(arena.BudgetExceededError):
+            loader.compile(model, name="must be stored")
+    stored = Loader(tmp_path / "roomy").compile(model, **options)
+    assert not variant.cached and store.stats().stored_bytes <= 40 << 10
+    assert_runs_like(variant.session(), stored.path)
+    assert_runs_like(stored.session(), variant.path)
+    folder = variant.path.parent
+    del variant
+    assert not folder.exists()
+
+
+@pytest.mark.parametrize("room", [100 << 10, 300 << 10], ids=["for a weight", "for its packing"])
+def test_a_full_disk_is_not_remembered(tmp_path, room):
+    path = write(layers(256, 1), tmp_path / "m.onnx")
+    loader = Loader(tmp_path / "store")
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    assert signal.getsignal(signal.SIGXFSZ) == signal.SIG_IGN
+    resource.setrlimit(resource.RLIMIT_FSIZE, (room, limits[1]))
+    try:
+        with pytest.warns(RuntimeWarning, match="could not take it"):
+            session = loader.compile(path).session()
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert_runs_like(session, path)
+    variant = loader.compile(path)
+    assert not variant.cached and b"prepacked_0" in variant.path.read_bytes()
+
+
+def test_a_store_that_cannot_be_made(model, capsys):
+    folder = model / "below a file"
+    with pytest.warns(RuntimeWarning, match="below a file"):
+        assert_runs_like(Loader(folder).compile(model).session(), model)
+    with pytest.raises(OSError, match="below a file"):
+        Loader(folder).compile(model, name="kept")
+    assert main(["compile", str(model), "--store", str(folder)]) == 1
+    output = capsys.readouterr()
+    assert output.out == "" and "could not be stored" in output.err
+
+
+def test_a_folder_that_holds_something_else_is_refused(model):
+    with pytest.raises(arena.FormatError):
+        Loader(model.parent)
+
+
+@pytest.mark.parametrize("name", [None, "kept"])
+@pytest.mark.parametrize("victim", ["graph", "weight"])
+@pytest.mark.parametrize("damage", ["deleted", "cut", "rewritten"])
+def test_damage_is_a_miss(loader, model, victim, damage, name):
+    variant = loader.compile(model, name=name)
+    file = variant.path if victim == "graph" else min(weight_files(variant))
+    del variant
+    file.chmod(0o600)
+    if damage == "deleted":
+        file.unlink()
+    else:
+        file.write_bytes(bytes(file.stat().st_size // (2 if damage == "cut" else 1)))
+    again = loader.compile(model, name=name)
+    assert not again.cached
+    assert_runs_like(again.session(), model)
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "words"),
+    [
+        ({"dims": {"bach": 1}}, ValueError, "batch"),
+        ({"shapes": {"x": (1, 81)}}, ValueError, "81"),
+        ({"bits": 3}, ValueError, "4 or 8"),
+        ({"adapter": "nowhere"}, FileNotFoundError, "nowhere"),
+        ({"policy": "fast"}, TypeError, "FoldPolicy"),
+        ({"name": 3}, TypeError, "name"),
+    ],
+)
+def test_a_wrong_option_is_an_error_and_the_loader_carries_on(loader, model, options, error, words):
+    with pytest.raises(error, match=words):
+        loader.compile(model, **options)
+    assert_runs_like(loader.compile(model).session(), model)
+
+
+def test_a_missing_or_damaged_model_is_an_error_and_no_warning(loader, model):
+    loader.compile(model)
+    model.with_name("weights.bin").unlink()
+    with pytest.raises(arena.FormatError, match=r"weights\.bin.*missing"):
+        loader.compile(model)
+    model.write_bytes(model.read_bytes()[:100])
+    with pytest.raises(arena.FormatError, match=r"model\.onnx"):
+        loader.compile(model)
+    with pytest.raises(FileNotFoundError):
+        loader.compile(model.with_name("none.onnx"))
+
+
+def test_an_interrupt_leaves_nothing_held(loader, model):
+    def interrupt(done, total):
+        if done > 600:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        loader.compile(model, progress=interrupt)
+    loader.store.gc()
+    assert loader.store.stats().stored_bytes == 0
+    assert_runs_like(loader.compile(model).session(), model)
+
+
+def test_a_closed_loader_refuses(model, tmp_path):
+    with Loader(tmp_path / "store") as loader:
+        pass
+    with pytest.raises(arena.ArenaError, match="closed"):
+        loader.compile(model)

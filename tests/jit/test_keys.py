@@ -1,0 +1,218 @@
+"""A hit is never stale, and what has not changed is not made again."""
+
+import gc
+import os
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+
+import onnx
+import pytest
+
+import arena
+from arena.jit import Loader, _request, _weights
+from tests.core.support import run_python
+from tests.jit.support import assert_runs_like, graph_of, layers, weight_files, write_adapter
+from tests.onnx.builders import tensor, weights, write
+
+
+@pytest.fixture
+def computed(monkeypatch):
+    """The sizes of the blobs that are written from now on."""
+    sizes, write_to = [], arena.Blob.write_to
+
+    def counting(blob, *args):
+        sizes.append(blob.nbytes)
+        write_to(blob, *args)
+
+    monkeypatch.setattr(arena.Blob, "write_to", counting)
+    return sizes
+
+
+def test_the_second_compilation_is_a_hit_that_writes_nothing(loader, model):
+    first = loader.compile(model, dims={"batch": 2})
+    before = loader.store.stats()
+    second = loader.compile(str(model), dims={"batch": 2})
+    after = loader.store.stats()
+    assert (first.cached, second.cached, second.path) == (False, True, first.path)
+    assert (after.stored_bytes, after.misses) == (before.stored_bytes, before.misses)
+    assert after.hits > before.hits
+
+
+def test_a_hit_after_a_restart_imports_no_onnx(loader, model):
+    loader.compile(model, bits=8)
+    code = f"""
+import arena, numpy
+variant = arena.jit.Loader({str(loader.store.folder)!r}).compile({str(model)!r}, bits=8)
+variant.session().run(None, {{"x": numpy.ones((1, 80), "f4")}})
+print(variant.cached, sorted({{"onnx", "onnx_ir", "google.protobuf"}} & sys.modules.keys()))
+"""
+    assert run_python(code).stdout == "True []\n"
+
+
+def test_a_new_shape_computes_and_writes_no_weight(loader, model, computed):
+    first = loader.compile(model, dims={"batch": 1})
+    assert len(computed) == 3
+    second = loader.compile(model, shapes={"x": (5, 80)})
+    assert len(computed) == 3 and not second.cached
+    assert weight_files(second) == weight_files(first)
+    assert second.session().get_outputs()[0].shape == [5, 80]
+    assert "Shape" not in {node.op_type for node in graph_of(second).node}
+
+
+def test_an_adapter_computes_only_the_weights_that_it_changes(loader, model, tmp_path, computed):
+    delta = write_adapter(tmp_path / "lora")
+    base = loader.compile(model)
+    adapted = loader.compile(model, adapter=tmp_path / "lora")
+    assert len(computed) == 4
+    assert len(weight_files(base) & weight_files(adapted)) == 2
+    merged = layers()
+    merged.graph.initializer[0].CopyFrom(
+        tensor("layers.0.proj.weight", weights(0, delta.shape) + delta)
+    )
+    assert_runs_like(adapted.session(), merged)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"dims": {"batch": 3}},
+        {"shapes": {"x": (3, 80)}},
+        {"values": {"x": weights(9, (1, 80))}},
+        {"bits": 4},
+        {"policy": arena.FoldPolicy(skip={"Transpose"})},
+    ],
+    ids=lambda options: next(iter(options)),
+)
+def test_each_option_counts(loader, model, options):
+    plain = loader.compile(model)
+    other = loader.compile(model, **options)
+    assert not other.cached and other.path != plain.path
+    assert loader.compile(model, **options).cached
+
+
+def test_a_data_file_counts_even_with_its_size_and_time_restored(loader, model, tmp_path):
+    old = loader.compile(model)
+    data = tmp_path / "weights.bin"
+    status = data.stat()
+    with open(data, "r+b") as file:
+        file.write(weights(77).tobytes())
+    os.utime(data, ns=(status.st_atime_ns, status.st_mtime_ns))
+    new = loader.compile(model)
+    assert not new.cached
+    assert_runs_like(new.session(), model)
+    assert_runs_like(old.session(), layers())
+
+
+def test_a_link_to_a_data_file_counts_by_what_it_points_to(loader, model, tmp_path):
+    link = tmp_path / "weights.bin"
+    link.rename(tmp_path / "first")
+    link.symlink_to("first")
+    loader.compile(model)
+    write(layers(seed=5), tmp_path / "other.onnx", "second")
+    link.unlink()
+    link.symlink_to("second")
+    assert_runs_like(loader.compile(model).session(), layers(seed=5))
+
+
+@pytest.mark.parametrize("changed", ["tensors", "config"])
+def test_the_adapters_files_count(loader, model, tmp_path, changed):
+    folder = tmp_path / "lora"
+    write_adapter(folder)
+    first = loader.compile(model, adapter=folder)
+    if changed == "tensors":
+        write_adapter(folder, seed=1)
+    else:
+        config = folder / "adapter_config.json"
+        config.write_text(config.read_text().replace('"lora_alpha": 4', '"lora_alpha": 8'))
+    assert weight_files(loader.compile(model, adapter=folder)) != weight_files(first)
+
+
+def test_a_model_that_was_copied_is_a_hit(loader, model, tmp_path):
+    loader.compile(model)
+    (elsewhere := tmp_path / "elsewhere").mkdir()
+    for name in "model.onnx", "weights.bin":
+        shutil.copy(tmp_path / name, elsewhere)
+    assert loader.compile(elsewhere / "model.onnx").cached
+
+
+def test_another_runtime_packs_again_and_the_old_graph_goes(loader, model, monkeypatch, computed):
+    loader.compile(model)
+    misses = loader.store.stats().misses
+    for module in _request, _weights:
+        monkeypatch.setattr(module, "runtime", lambda: "a later onnxruntime")
+    variant = loader.compile(model)
+    assert not variant.cached and len(computed) == 3
+    assert loader.store.stats().misses == misses + 4
+    assert_runs_like(variant.session(), model)
+
+
+def test_another_version_of_arena_is_a_miss(loader, model, monkeypatch):
+    loader.compile(model)
+    monkeypatch.setattr(_request, "_compiler", lambda: "a later arena")
+    assert not loader.compile(model).cached
+
+
+def test_a_model_that_is_replaced_during_its_compilation_is_not_stored(loader, model):
+    replaced = []
+
+    def replace(done, total):
+        if done >= 200 and not replaced:
+            replaced.append(done)
+            onnx.save(layers(seed=5), model.with_name("new"))
+            model.with_name("new").replace(model)
+
+    with pytest.raises(arena.FormatError, match="changed after the compilation began"):
+        loader.compile(model, name="torn", progress=replace)
+    assert list(loader.store.names()) == []
+
+
+def test_threads_compile_each_weight_once(loader, model, computed):
+    with ThreadPoolExecutor(4) as pool:
+        variants = list(pool.map(lambda n: loader.compile(model, dims={"batch": n}), [1, 2, 2, 3]))
+    assert len(computed) == 3
+    assert sorted(variant.cached for variant in variants) == [False, False, False, True]
+    for variant in variants:
+        assert_runs_like(variant.session(), model)
+
+
+def test_processes_compile_at_once_while_one_collects(loader, model):
+    code = f"""
+import arena
+loader = arena.jit.Loader({str(loader.store.folder)!r})
+for batch in range(1, 4):
+    loader.compile({str(model)!r}, dims={{"batch": batch}}, name=str(batch)).session()
+    loader.store.gc()
+"""
+    with ThreadPoolExecutor(2) as pool:
+        assert [run.stderr for run in pool.map(run_python, [code] * 2)] == ["", ""]
+    variants = [loader.compile(model, dims={"batch": batch}) for batch in range(1, 4)]
+    assert all(variant.cached for variant in variants)
+    assert len(set().union(*map(weight_files, variants))) == 3
+
+
+def test_a_variant_its_session_or_its_name_keeps_its_files(loader, model):
+    def survives():
+        gc.collect()
+        loader.store.gc()
+        return [file.exists() for file in files]
+
+    variant = loader.compile(model)
+    files = [variant.path, *weight_files(variant)]
+    assert all(survives())
+    session = variant.session()
+    del variant
+    assert all(survives())
+    loader.compile(model, name="kept")
+    del session
+    assert all(survives()) and loader.compile(model).cached
+    loader.store.remove("kept")
+    assert not any(survives())
+    assert loader.store.stats().stored_bytes == 0
+
+
+def test_the_default_store_is_in_the_users_cache_folder(model, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    with Loader() as loader:
+        variant = loader.compile(model)
+    assert variant.path.is_relative_to(tmp_path / "cache") and loader.store.limit == 8 << 30
+    assert_runs_like(variant.session(), model)

@@ -1,0 +1,217 @@
+"""A variant computes what the model does, as onnxruntime would, over mapped weights."""
+
+import json
+from collections import Counter
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+from onnx import TensorProto, helper
+
+import arena
+from arena.cli import main
+from arena.onnx._runtime import segments
+from tests.core.support import run_python
+from tests.jit import support
+from tests.jit.support import assert_runs_like, graph_of, layers, node, value, weight_files
+from tests.onnx.builders import model_of, tensor, weights, weights_everywhere, write
+
+OTHER_PROVIDER = ["AzureExecutionProvider", "CPUExecutionProvider"]
+
+REWRITTEN = {
+    "convolutions": support.residual_convolutions,
+    "odd channels": lambda: support.residual_convolutions(channels=20),
+    "float16": support.half_precision,
+    "quantised weights": lambda: support.quantised(activations=False),
+    "quantised activations": lambda: support.quantised(activations=True),
+}
+
+
+def kernels(graph):
+    return Counter((each.domain, each.op_type) for each in graph.node if each.op_type != "Cast")
+
+
+def optimised_by_onnxruntime(path):
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = 3
+    options.optimized_model_filepath = str(path.with_name("optimised.onnx"))
+    onnxruntime.InferenceSession(path, options)
+    return onnx.load(options.optimized_model_filepath).graph
+
+
+@pytest.mark.parametrize("segment_bytes", [1, 50_000, segments.SEGMENT_BYTES])
+@pytest.mark.parametrize("kind", REWRITTEN)
+def test_cuts_change_neither_results_nor_kernels(
+    loader, tmp_path, monkeypatch, kind, segment_bytes
+):
+    monkeypatch.setattr(segments, "SEGMENT_BYTES", segment_bytes)
+    path = write(REWRITTEN[kind](), tmp_path / "m.onnx")
+    variant = loader.compile(path)
+    assert_runs_like(variant.session(), path, atol=5e-3 if kind == "float16" else 1e-4)
+    assert variant.path.stat().st_size < 16_000, "a weight is inside the graph"
+    if segment_bytes == 1:
+        assert any(each.name.startswith("/_1/") for each in graph_of(variant).initializer)
+    if kind != "odd channels":
+        assert kernels(graph_of(variant)) == kernels(optimised_by_onnxruntime(path))
+
+
+def test_a_new_shape_does_not_rewrite_the_filters_again(loader, tmp_path, monkeypatch):
+    monkeypatch.setattr(segments, "SEGMENT_BYTES", 50_000)
+    path = write(support.residual_convolutions(), tmp_path / "m.onnx")
+    first = loader.compile(path, dims={"batch": 1})
+    monkeypatch.setattr("arena.jit._builder.optimize", None)
+    second = loader.compile(path, dims={"batch": 3})
+    assert weight_files(first) == weight_files(second)
+    session = second.session()
+    assert [each.shape[0] for each in (*session.get_inputs(), *session.get_outputs())] == [3, 3]
+    assert_runs_like(session, path, atol=1e-4)
+
+
+def test_cuts_keep_subgraphs_defaults_and_early_outputs(loader, tmp_path, monkeypatch):
+    monkeypatch.setattr(segments, "SEGMENT_BYTES", 1)
+    model = support.residual_convolutions(blocks=2)
+    graph = model.graph
+
+    def branch(op):
+        return helper.make_graph([node(op, ["h0"], [op])], op, [], [value(op, None)])
+
+    graph.node.append(
+        node("If", ["flag"], ["z"], then_branch=branch("Neg"), else_branch=branch("Abs"))
+    )
+    for name, dtype in ("flag", TensorProto.BOOL), ("unread", TensorProto.BOOL):
+        graph.input.append(value(name, [], dtype))
+        graph.initializer.append(tensor(name, True))
+    graph.output.extend(value(name, ["batch", 32, 6, 6]) for name in ("z", "r0", "x"))
+    path = write(model, tmp_path / "m.onnx")
+    session = loader.compile(path).session()
+    assert_runs_like(session, path, atol=1e-4)
+    feeds = support.feeds_for(session) | {"flag": np.array(False)}
+    assert (session.run(["z"], feeds)[0] >= 0).all()
+
+
+@pytest.mark.parametrize("location", [None, "weights.bin"])
+def test_weights_in_branches_and_functions(loader, tmp_path, location):
+    variant = loader.compile(write(weights_everywhere(), tmp_path / "m.onnx", location))
+    assert_runs_like(variant.session(), weights_everywhere())
+
+
+@pytest.mark.parametrize("bits", [None, 4, 8])
+@pytest.mark.parametrize("side", [33, 101])
+def test_packed_bytes_are_aligned_whatever_the_size(loader, tmp_path, side, bits):
+    path = write(layers(side), tmp_path / "m.onnx")
+    variant = loader.compile(path, bits=bits)
+    fields = [entry for each in graph_of(variant).initializer for entry in each.external_data]
+    packed = [entry.value.split("|")[1] for entry in fields if entry.key == "prepacked_0"]
+    assert len(packed) == (0 if bits and side == 33 else 3)
+    assert [int(span.split(";")[0]) % 64 for span in packed] == [0] * len(packed)
+
+    model = arena.onnx.load(loader.context, path)
+    arena.onnx.fold(model)
+    if bits:
+        arena.onnx.quantize(model, bits)
+    arena.onnx.save(model, path)
+    loader.context.gc([])
+    assert_runs_like(variant.session(), path)
+
+
+def one_weight_two_kernels():
+    nodes = [node("MatMul", ["x", "w"], ["a"]), node("Gemm", ["a", "w"], ["y"], transB=1)]
+    shape = ["batch", 1024]
+    constants = [tensor("w", weights(0, (1024, 1024)))]
+    return model_of(nodes, constants, [value("x", shape)], [value("y", shape)])
+
+
+@pytest.mark.parametrize(
+    ("build", "bits"),
+    [
+        (lambda: layers(1024, 2), None),
+        (lambda: layers(1024, 8), 8),
+        (one_weight_two_kernels, None),
+        (lambda: support.residual_convolutions(256, 2), None),
+        (lambda: support.half_precision(1024, 2), None),
+        (lambda: support.quantised(1024, 8, activations=True), None),
+    ],
+    ids=["float", "8 bits", "two kernels", "convolutions", "float16", "quantised"],
+)
+def test_a_session_holds_no_weight_in_private_memory(loader, tmp_path, build, bits):
+    """Each model has at least 8 MiB in the form that onnxruntime reads."""
+    path = write(build(), tmp_path / "m.onnx")
+    variant = loader.compile(path, bits=bits)
+    sessions = [variant.session() for _ in range(2)]
+    before = support.private_bytes()
+    sessions += (variant.session() for _ in range(4))
+    assert (support.private_bytes() - before) / 4 < 4 << 20
+
+
+def test_the_path_is_an_ordinary_model(loader, model):
+    variant = loader.compile(model, dims={"batch": 2}, name="shipped")
+    code = f"""
+import numpy, onnxruntime
+x = {{"x": numpy.ones((2, 80), "f4")}}
+paths = {str(variant.path)!r}, {str(model)!r}
+ours, theirs = (onnxruntime.InferenceSession(path).run(None, x)[0] for path in paths)
+print(numpy.allclose(ours, theirs, atol=1e-5), "arena" in sys.modules)
+"""
+    run = run_python(code)
+    assert (run.stdout, run.stderr) == ("True False\n", "")
+
+
+def test_another_provider_gets_the_graph_without_the_cpus_layouts(loader, tmp_path):
+    path = write(support.residual_convolutions(), tmp_path / "m.onnx")
+    variant = loader.compile(path)
+    loader.close()
+    session = variant.session(providers=OTHER_PROVIDER)
+    assert_runs_like(session, path, atol=1e-4)
+    assert {each.domain for each in onnx.load(session._model_path).graph.node} == {""}
+
+
+def test_another_provider_never_gets_a_newer_model(loader, model):
+    variant = loader.compile(model)
+    onnx.save(layers(seed=5), model)
+    with pytest.raises(arena.FormatError, match="compile it again"):
+        variant.session(providers=OTHER_PROVIDER)
+
+
+def test_a_model_with_an_unknown_operator_is_left_to_its_session(loader, tmp_path):
+    nodes = [node("MatMul", ["x", "w"], ["a"]), node("Mine", ["a"], ["y"], domain="custom")]
+    path = write(
+        model_of(nodes, [tensor("w", weights(0))], domains=["custom"]), tmp_path / "m.onnx"
+    )
+    variant = loader.compile(path)
+    assert [each.op_type for each in onnx.load(variant.path).graph.node] == ["MatMul", "Mine"]
+    with pytest.raises(Exception, match="Mine"):
+        variant.session()
+
+
+def test_configure_sets_any_option_and_nothing_is_printed(loader, model, capfd):
+    def configure(options):
+        options.intra_op_num_threads = 1
+
+    session = loader.compile(model).session(configure=configure)
+    assert session.get_session_options().intra_op_num_threads == 1
+    assert capfd.readouterr() == ("", "")
+
+
+def test_progress_only_rises_and_ends_at_the_total(loader, model):
+    calls = []
+    loader.compile(model, progress=lambda *call: calls.append(call))
+    assert len(calls) > 5 and calls == sorted(set(calls)) and calls[-1] == (1000, 1000)
+
+
+def test_weights_larger_than_the_budget_are_streamed(tmp_path):
+    path = write(layers(1024, 2), tmp_path / "m.onnx")
+    with arena.jit.Loader(tmp_path / "store", budget="2MiB") as loader:
+        variant = loader.compile(path, name="streamed")
+        assert loader.context.stats().peak_resident_bytes <= 2 << 20
+    assert_runs_like(variant.session(), path, atol=1e-4)
+
+
+def test_the_command_prints_the_path(model, tmp_path, capsys):
+    command = ["compile", str(model), "--store", str(tmp_path / "s"), "--dim", "batch=4"]
+    assert main([*command, "--name", "four"]) == 0
+    path = capsys.readouterr().out.rstrip("\n")
+    arena.Store(tmp_path / "s").gc()
+    assert onnxruntime.InferenceSession(path).get_inputs()[0].shape == [4, 80]
+    assert main([*command, "--json"]) == 0
+    assert json.loads(capsys.readouterr().out).items() >= {"path": path, "cached": True}.items()
