@@ -6,7 +6,7 @@ BUILD_INPUTS = pyproject.toml setup.py $(shell find csrc -name '*.[ch]' -o -name
 .PHONY: demo test test-tools test-oldest lint bench dist clean
 
 # make demo MODEL=path/to/model.onnx
-demo: $(VENV)/has-onnx
+demo: $(VENV)/has-demo
 	$(BIN)/python examples/demo.py $(if $(MODEL),"$(MODEL)")
 
 test: $(VENV)/has-test

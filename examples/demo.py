@@ -1,126 +1,188 @@
-"""A JIT loader in miniature: twenty variants of one network, compiled in one context.
+"""The loader in a minute: variants over one copy of the weights, a restart, a rollback, and gc.
 
-python examples/demo.py [MODEL.onnx]
+python examples/demo.py [MODEL.onnx] [--plot FILE]
 """
 
 import argparse
-import ctypes
-import gc
+import json
+import multiprocessing
 import tempfile
+import time
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import numpy as np
-import onnx_ir as ir
+import onnxruntime
 
 import arena
-from arena.onnx import BlobTensor
 
 MiB = 1 << 20
-ROUNDS = 20
-TUNED_BYTES = 20 * MiB
-TUNED_TYPES = {ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.INT8, ir.DataType.UINT8}
+LAYERS, WIDTH = 24, 1024
+LENGTHS = 1, 2, 4, 8
 
 
-def build_network(path):
-    """Convolutions with batch normalisation, then dense layers, as an exporter leaves them."""
+def write_network(folder):
+    """Linear layers as torch exports them, and a LoRA for two of them as PEFT saves it."""
+    import onnx
+    from onnx import helper, numpy_helper
+
     rng = np.random.default_rng(0)
-    x = ir.val("x", ir.DataType.FLOAT, ["batch", 256, 2, 2])
-    graph = ir.Graph([x], [], nodes=[], opset_imports={"": 18}, name="demo")
 
-    def op(name, *inputs, **attributes):
-        return ir.node(name, inputs, attributes, graph=graph).outputs[0]
+    def random(*shape):
+        return rng.standard_normal(shape, "f4") / WIDTH**0.5
 
-    def constant(array):
-        tensor = BlobTensor(ctx.put(array))
-        value = ir.Value(name=f"w{len(graph.initializers)}", const_value=tensor)
-        graph.register_initializer(value)
-        return value
+    nodes, weights = [], []
+    for i in range(LAYERS):
+        weights.append(numpy_helper.from_array(random(WIDTH, WIDTH), f"layers.{i}.weight"))
+        nodes += [
+            helper.make_node("Transpose", [f"layers.{i}.weight"], [f"t{i}"]),
+            helper.make_node("MatMul", [f"x{i}", f"t{i}"], [f"m{i}"]),
+            helper.make_node("Tanh", [f"m{i}"], [f"x{i + 1}"]),
+        ]
+    x, y = (
+        helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, ["batch", WIDTH])
+        for name in ("x0", f"x{LAYERS}")
+    )
+    graph = helper.make_graph(nodes, "demo", [x], [y], weights)
+    model = helper.make_model(graph, ir_version=10, opset_imports=[helper.make_opsetid("", 21)])
+    onnx.save(model, folder / "network.onnx")
 
-    def weight(*shape):
-        return constant((rng.random(shape, "f4") - 0.5) * float(3.5 / np.prod(shape[1:]) ** 0.5))
-
+    (adapter := folder / "adapter").mkdir()
+    config = {"peft_type": "LORA", "r": 8, "lora_alpha": 8}
+    (adapter / "adapter_config.json").write_text(json.dumps(config))
     with arena.Context() as ctx:
-        for _ in range(4):
-            x = op("Conv", x, weight(256, 256, 3, 3), pads=[1] * 4)
-            statistics = (constant(rng.random(256, "f4") + 0.5) for _ in range(4))
-            x = op("Relu", op("BatchNormalization", x, *statistics))
-        x = op("Flatten", x)
-        for _ in range(22):
-            x = op("Tanh", op("MatMul", x, op("Transpose", weight(1024, 1024))))
-        quantised = constant(rng.integers(-127, 128, (1024, 3072), "i1"))
-        y = op("MatMul", x, op("DequantizeLinear", quantised, constant(np.float32(1 / 4096))))
-        y.name, y.dtype, y.shape = "y", ir.DataType.FLOAT, ir.Shape(["batch", 3072])
-        graph.outputs.append(y)
-        arena.onnx.save(ir.Model(graph, ir_version=10), path)
+        factors = {
+            f"base_model.model.layers.{i}.lora_{side}.weight": ctx.put(random(*shape))
+            for i in (0, 1)
+            for side, shape in (("A", (8, WIDTH)), ("B", (WIDTH, 8)))
+        }
+        arena.export.save_safetensors(factors, adapter / "adapter_model.safetensors")
+    return folder / "network.onnx", adapter
 
 
-def tune(model, number):
-    """Make a variant: new values, stored in the arena, for some of the weights."""
-    room = TUNED_BYTES
-    for value in model.graph.initializers.values():
-        tensor = value.const_value
-        if tensor.dtype in TUNED_TYPES and tensor.shape.rank() > 1 and tensor.nbytes <= room:
-            step = number if tensor.dtype.is_integer() else number / 100_000
-            value.const_value = BlobTensor((tensor.blob + step).materialize())
-            room -= tensor.nbytes
-
-
-def try_to_dequantise(ctx, model):
-    """Fold what the default policy leaves, on a clone, and keep that only if it pays."""
-    policy = arena.FoldPolicy(force={"Cast", "DequantizeLinear"})
-    with ctx.speculate() as checkpoint:
-        trial = model.clone()
-        report = arena.onnx.fold(trial, policy)
-        growth = report.bytes_after - report.bytes_before
-        if report.nodes_after < report.nodes_before and growth < MiB:
-            ctx.commit(checkpoint)
-            return trial, "kept"
-    return model, f"rolled back ({growth / MiB:+.0f} MiB)"
-
-
-def resident_mib():
-    # In both columns, leave out what is not the arena's: dropped graphs, and onnxruntime's heap.
-    gc.collect()
-    ctypes.CDLL(None).malloc_trim(0)
-    status = Path("/proc/self/status").read_text()
-    return int(status.partition("VmRSS:")[2].split()[0]) / 1024
-
-
-def compile_variants(path, *, collect):
-    """For each round: resident memory after it and, with `collect`, its checked results."""
+def choose_variants(path, adapter):
+    """Four lengths of the model's first named dimension, the adapter, and two precisions."""
     with arena.Context() as ctx:
-        library = arena.onnx.load(ctx, path)
-        for number in range(1, ROUNDS + 1):
-            variant = library.clone()
-            tune(variant, number)
-            model = variant.clone()
-            report = arena.onnx.fold(model)
-            model, verdict = try_to_dequantise(ctx, model)
-            story = None
-            if collect:
-                difference = arena.onnx.verify(variant, model)
-                ctx.gc([library])
-                nodes = f"{report.nodes_before} -> {report.nodes_after}"
-                story = f"{nodes:>12}  {difference:12.1e}  {verdict}"
-            yield resident_mib(), story
+        shapes = [value.shape or () for value in arena.onnx.load(ctx, path).graph.inputs]
+    names = [n.value for shape in shapes for n in shape if not isinstance(n, int) and n.value]
+    variants = {f"{name}={n}": {"dims": {name: n}} for name in names[:1] for n in LENGTHS}
+    variants = variants or {"as it is": {}}
+    if adapter:
+        variants["adapter"] = {"adapter": adapter}
+    return variants | {"8 bits": {"bits": 8}, "4 bits": {"bits": 4}}
+
+
+def in_new_process(function, *args):
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *args).result()
+
+
+def memory_mib():
+    """The proportional set size, which counts a page that several sessions map only once."""
+    return int(Path("/proc/self/smaps_rollup").read_text().partition("Pss:")[2].split()[0]) / 1024
+
+
+def open_variants(store, path, variants):
+    """Keep a session of each. Gives (was it a hit, seconds, memory, disk) after each."""
+    sessions, rows = [], []
+    with arena.jit.Loader(store, budget="32MiB") as loader:
+        for label, options in variants.items():
+            start = time.perf_counter()
+            variant = loader.compile(path, name=label, **options)
+            sessions.append(variant.session())
+            seconds, disk = time.perf_counter() - start, loader.store.stats().stored_bytes / MiB
+            rows.append((variant.cached, seconds, memory_mib(), disk))
+    return rows
+
+
+def open_plainly(path, count):
+    sessions = []
+    return [
+        sessions.append(onnxruntime.InferenceSession(path)) or memory_mib() for _ in range(count)
+    ]
+
+
+def show(title, variants, rows):
+    print(f"\n{title}\n  {'variant':20}{'':10}{'seconds':>8}{'memory MiB':>12}{'disk MiB':>10}")
+    for label, (cached, seconds, memory, disk) in zip(variants, rows, strict=True):
+        how = "found" if cached else "compiled"
+        print(f"  {label:20}{how:10}{seconds:8.2f}{memory:12.0f}{disk:10.0f}", flush=True)
+
+
+def check(store, path, options):
+    with arena.jit.Loader(store) as loader:
+        variant = loader.compile(path, **options)
+        original, compiled = (arena.onnx.load(loader.context, p) for p in (path, variant.path))
+        difference = arena.onnx.verify(original, compiled)
+    print(f"\nEvery output of the first variant matched the model's, within {difference:.0e}.")
+
+
+def roll_back(path):
+    print("\n3. A rollback: each weight is tried at 4 bits, then at 8, and then left as it is.")
+    with arena.Context() as ctx:
+        for max_error in 0.2, 0.02, 0.002:
+            model = arena.onnx.load(ctx, path)
+            arena.onnx.fold(model)
+            before = ctx.stats().live_blobs
+            bits = [
+                each.bits for each in arena.onnx.quantize(model, 4, max_error=max_error).weights
+            ]
+            print(
+                f"  error up to {max_error:<6}{bits.count(4):4} at 4 bits{bits.count(8):4} at 8"
+                f"{bits.count(None):4} left {ctx.stats().live_blobs - before:6} new blobs"
+            )
+            ctx.gc([])
+
+
+def collect(folder, variants):
+    """Remove the names, last first. Gives the size of the store after each gc."""
+    print("\n4. gc: a weight leaves the disk with the last name that reaches it.")
+    store, sizes = arena.Store(folder), []
+    for label in reversed(variants):
+        store.remove(label)
+        store.gc()
+        sizes.append(store.stats().stored_bytes / MiB)
+        print(f"  without {label:20}{sizes[-1]:6.0f} MiB")
+    return sizes
+
+
+def plot(target, labels, rows, plain, shrinking):
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(10, 3.6), layout="constrained")
+    memory, disk = figure.subplots(1, 2)
+    memory.plot(labels, plain, "o-", color="gray", label="as many plain onnxruntime sessions")
+    memory.plot(labels, [row[2] for row in rows], "o-", label="arena")
+    memory.set(title="Memory, with a live session of each variant", ylabel="MiB", ylim=0)
+    memory.legend()
+    steps = [*(f"+ {each}" for each in labels), *(f"gc {each}" for each in reversed(labels))]
+    disk.bar(steps, [*(row[3] for row in rows), *shrinking])
+    disk.set(title="The store on disk", ylabel="MiB")
+    for axes in memory, disk:
+        axes.tick_params("x", labelrotation=60)
+    target.parent.mkdir(parents=True, exist_ok=True)
+    figure.savefig(target)
+    print(f"\nThe plot is in {target}.")
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("model", nargs="?", type=Path, help="default: a network of 100 MiB")
-    path = parser.parse_args().model
+    parser.add_argument("model", nargs="?", type=Path, help="default: a network of 96 MiB")
+    parser.add_argument("--plot", type=Path, default=Path("build/demo.png"), metavar="FILE")
+    args = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
-        if path is None:
-            path = Path(folder, "network.onnx")
-            build_network(path)
-        print(f"Compiling {ROUNDS} variants of {path.name} with gc, then without.\n", flush=True)
-        with_gc = list(compile_variants(path, collect=True))
-        print("       resident MiB")
-        print("round  with gc  without         nodes  output error  dequantising")
-        for index, (without, _) in enumerate(compile_variants(path, collect=False)):
-            resident, story = with_gc[index]
-            print(f"{index + 1:5}  {resident:7.1f}  {without:7.1f}  {story}", flush=True)
-    print("\nEvery output matched the unfolded variant's in onnxruntime.")
+        path, adapter = (args.model, None) if args.model else write_network(Path(folder))
+        store, variants = Path(folder, "store"), choose_variants(path, adapter)
+
+        rows = in_new_process(open_variants, store, path, variants)
+        show("1. Variants, from an empty store. Every session stays open.", variants, rows)
+        rows_again = in_new_process(open_variants, store, path, variants)
+        show("2. A restart: a new process, and the same store.", variants, rows_again)
+        plain = in_new_process(open_plainly, path, len(variants))
+        print(f"  {len(plain)} plain onnxruntime sessions of the model take {plain[-1]:.0f} MiB.")
+        check(store, path, next(iter(variants.values())))
+        roll_back(path)
+        plot(args.plot, list(variants), rows_again, plain, collect(store, variants))
 
 
 if __name__ == "__main__":

@@ -53,7 +53,8 @@ def test_an_abi3_wheel_built_from_the_sdist(tmp_path):
 def test_an_install_from_git_with_an_extra(tmp_path):
     # The pip that comes with Python 3.11 takes a URL without a host for a path.
     url = ROOT.as_uri().replace("file://", "git+file://localhost")
-    programs = install_and_use(f"tensor-arena[onnx] @ {url}", tmp_path)
-    assert "Every output matched" in run(
-        programs / "python", ROOT / "examples/demo.py", cwd=tmp_path
-    )
+    programs = install_and_use(f"tensor-arena[demo] @ {url}", tmp_path)
+    story = run(programs / "python", ROOT / "examples/demo.py", cwd=tmp_path)
+    assert (story.count("compiled"), story.count("found")) == (7, 7)
+    assert "matched the model's" in story and " 0 new blobs" in story
+    assert (tmp_path / "build/demo.png").exists()
