@@ -65,7 +65,9 @@ def _modulo(a: Data, b: Data, *, fmod: int = 0) -> Data:
 def _power(a: Data, b: Data) -> Data:
     if not _is_integer(a):
         wide = np.float32 if b.dtype == a.dtype != np.float64 else np.float64
-        return np.power(a.astype(wide), b.astype(wide)).astype(a.dtype)
+        # For an exponent of a half, `power` takes the root, which differs at minus infinity.
+        power = np.power if everywhere(lambda exponent: exponent != 0.5, b) else np.float_power
+        return power(a.astype(wide), b.astype(wide)).astype(a.dtype)
     if not _is_integer(b):
         return NotImplemented
     size, limit = np.power(a.astype(np.float64), b.astype(np.float64)), np.iinfo(a.dtype).max
@@ -78,11 +80,18 @@ def _power(a: Data, b: Data) -> Data:
 
 def _clip(x: Data, min: Any = None, max: Any = None) -> Data:
     limits = Type.FLOAT if x.dtype == np.float16 else type_of(x.dtype)  # As in onnxruntime.
+    if limits == Type.BFLOAT16 and (min is None or max is None):
+        return NotImplemented  # Runtimes differ on whether an absent bound clips an infinity.
     low = np.asarray(limits.min if min is None else min, x.dtype).reshape(())
     high = np.asarray(limits.max if max is None else max, x.dtype).reshape(())
     if low != low or high != high:
         raise ValueError("runtimes differ on a bound that is a NaN")
     return np.minimum(np.maximum(x, low), high)
+
+
+def _sign(x: Data) -> Data:
+    is_narrow = type_of(x.dtype) in (Type.FLOAT16, Type.BFLOAT16)  # Runtimes differ on their NaNs.
+    return NotImplemented if is_narrow and not everywhere(lambda v: v == v, x) else np.sign(x)
 
 
 def _cast(x: Data, *, to: int, saturate: int = 1, round_mode: str = "up") -> Data:
@@ -121,7 +130,7 @@ _UNARY: dict[str, Callable[[Data], Data]] = {
     "Reciprocal": np.reciprocal,
     "Relu": lambda x: np.maximum(x, np.zeros((), x.dtype)),
     "Round": np.rint,
-    "Sign": np.sign,
+    "Sign": _sign,
     "Sin": np.sin,
     "Sqrt": np.sqrt,
     "Tanh": np.tanh,
