@@ -1,25 +1,39 @@
 """Finds equal blobs among those that the arena has not uniqued: mapped, adopted and lazy ones."""
 
-import hashlib
+import math
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable
+from typing import Any
+
+import numpy as np
 
 from arena import Blob
+from arena._host.recipes import content_digest
 
 _SAMPLE_ELEMENTS = 1024
-_WORTH_SAMPLING = 64 * 1024  # Bytes. A smaller blob is read in the time that a sample takes.
+_WORTH_SAMPLING = 16 * 1024  # Bytes. A smaller blob is read in the time that a sample takes.
 
 
-def originals(blobs: Iterable[Blob]) -> dict[Blob, Blob]:
+def originals(
+    blobs: Iterable[Blob], answer: Callable[[Blob], Any] = Blob.numpy
+) -> dict[Blob, Blob]:
     """Map each duplicate to the first blob with the same dtype, shape and bytes.
 
     Each test is dearer than the one before, and is made only of the blobs that the earlier ones
-    could not tell apart. So a weight is rarely read in full, unless it has a duplicate.
+    could not tell apart. So a weight is rarely read in full, unless it has a duplicate. `answer`
+    computes the lazy scalar that says whether two of them differ.
     """
     groups = [list(dict.fromkeys(blobs))]
-    for key in (_dtype_and_shape, _sample, _digest):
+    for key in (_dtype_and_shape, _sample):
         groups = [part for group in groups for part in _split(group, key) if len(part) > 1]
-    return {duplicate: first for first, *rest in groups for duplicate in rest}
+    found: dict[Blob, Blob] = {}
+    for first, *rest in groups:
+        found |= {blob: first for blob in rest if not _differ(first, blob, answer)}
+        others = [blob for blob in rest if blob not in found]
+        if len(others) > 1:  # Comparing each with each would take quadratic time.
+            for original, *copies in _split(others, content_digest):
+                found |= dict.fromkeys(copies, original)
+    return found
 
 
 def _split(blobs: list[Blob], key: Callable[[Blob], Hashable]) -> Iterable[list[Blob]]:
@@ -36,7 +50,7 @@ def _dtype_and_shape(blob: Blob) -> Hashable:
 def _sample(blob: Blob) -> bytes:
     """A digest of a few neighbours in the middle, since the first rows are often padding."""
     if blob.nbytes < _WORTH_SAMPLING:
-        return b""
+        return content_digest(blob)
     window: list[slice] = []
     wanted = _SAMPLE_ELEMENTS
     for length in reversed(blob.shape):
@@ -44,12 +58,13 @@ def _sample(blob: Blob) -> bytes:
         wanted //= taken
         window.insert(0, slice((length - taken) // 2, (length + taken) // 2))
     with blob.context.speculate():
-        return _digest(blob[tuple(window)])
+        return content_digest(blob[tuple(window)])
 
 
-def _digest(blob: Blob) -> bytes:
-    """SHA-256, so that equal digests can stand for equal bytes."""
-    digest = hashlib.sha256()
-    for chunk in blob.chunks():
-        digest.update(chunk.data)
-    return digest.digest()
+def _differ(first: Blob, second: Blob, answer: Callable[[Blob], Any]) -> bool:
+    if first.nbytes < _WORTH_SAMPLING:
+        return False  # Their samples were all of them.
+    word = f"u{math.gcd(first.dtype.itemsize, 8)}"  # Bits, for the sake of NaNs and of -0.0.
+    with first.context.speculate():
+        unequal: Any = np.not_equal(*(blob.reshape((-1,)).view(word) for blob in (first, second)))
+        return bool(answer(unequal.max()))

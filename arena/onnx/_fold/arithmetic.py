@@ -12,9 +12,18 @@ from typing import Any
 import numpy as np
 
 from arena.onnx._fold import activations
-from arena.onnx._graph.data import FLOATS, Data, Type, everywhere, type_of
+from arena.onnx._fold.questions import everywhere, has_no_nan
+from arena.onnx._graph.data import FLOATS, Data, Type, type_of
 
 TYPES = FLOATS | {Type.BOOL} | {t for t in Type if t.is_integer() and t.bitwidth >= 8}
+_HALVES = Type.FLOAT16, Type.BFLOAT16
+
+
+def scans(kind: str, result: Type) -> bool:
+    """Whether a kernel first looks at every element, for one that has no agreed result."""
+    if kind == "Sign":
+        return result in _HALVES
+    return kind in ("Cast", "Div", "Mod", "Pow") and result.is_integer()
 
 
 def _is_integer(x: Data) -> bool:
@@ -35,9 +44,9 @@ def _variadic(function: Callable[[Data, Data], Data]) -> Callable[..., Data]:
 
 
 def _check_division(a: Data, b: Data) -> None:
-    if not everywhere(lambda divisor: divisor != 0, b):
+    if not everywhere(lambda divisor: np.not_equal(divisor, 0), b):
         raise ValueError("an integer is divided by zero")
-    if a.dtype.kind == "i" and not everywhere(lambda divisor: divisor != -1, b):
+    if a.dtype.kind == "i" and not everywhere(lambda divisor: np.not_equal(divisor, -1), b):
         overflows = np.logical_and(np.equal(a, np.iinfo(a.dtype).min), np.equal(b, -1))
         if not everywhere(np.logical_not, overflows):
             raise ValueError("the smallest integer is divided by -1")
@@ -66,7 +75,7 @@ def _power(a: Data, b: Data) -> Data:
     if not _is_integer(a):
         wide = np.float32 if b.dtype == a.dtype != np.float64 else np.float64
         # For an exponent of a half, `power` takes the root, which differs at minus infinity.
-        power = np.power if everywhere(lambda exponent: exponent != 0.5, b) else np.float_power
+        power = np.power if isinstance(b, np.ndarray) and 0.5 not in b else np.float_power
         return power(a.astype(wide), b.astype(wide)).astype(a.dtype)
     if not _is_integer(b):
         return NotImplemented
@@ -90,8 +99,8 @@ def _clip(x: Data, min: Any = None, max: Any = None) -> Data:
 
 
 def _sign(x: Data) -> Data:
-    is_narrow = type_of(x.dtype) in (Type.FLOAT16, Type.BFLOAT16)  # Runtimes differ on their NaNs.
-    return NotImplemented if is_narrow and not everywhere(lambda v: v == v, x) else np.sign(x)
+    is_disputed = type_of(x.dtype) in _HALVES and not has_no_nan(x)
+    return NotImplemented if is_disputed else np.sign(x)
 
 
 def _cast(x: Data, *, to: int, saturate: int = 1, round_mode: str = "up") -> Data:
@@ -153,8 +162,6 @@ _BINARY: dict[str, Callable[[Data, Data], Data]] = {
     "Sub": np.subtract,
     "Xor": np.logical_xor,
 }
-# When they give integers, these first look at every element, for one that has no defined result.
-SCANNING = frozenset({"Cast", "Div", "Mod", "Pow"})
 KERNELS: dict[str, Callable[..., Data]] = {
     **{name: activations.unary(function) for name, function in _UNARY.items()},
     **{name: _binary(function) for name, function in _BINARY.items()},

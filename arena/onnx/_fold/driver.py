@@ -9,10 +9,11 @@ import arena
 from arena._host.files import Progress, StrPath
 from arena._host.folding import FoldPolicy, FoldReport, Judge, Left
 from arena._host.transaction import transaction
-from arena.onnx._fold.evaluate import Evaluator, Memo
+from arena.onnx._fold.evaluate import Evaluator
 from arena.onnx._fold.expression import Expression, expressions
 from arena.onnx._fold.fuse import fuse, would_fuse
 from arena.onnx._fold.merge import merge_constants
+from arena.onnx._fold.questions import Memo, answered_by
 from arena.onnx._fold.shapes import Inference
 from arena.onnx._fold.sweep import Sweep
 from arena.onnx._graph.editing import editing, reading
@@ -82,7 +83,10 @@ def fold_program(
     inference: Inference | None = None,
     memo: Memo | None = None,
 ) -> FoldReport:
-    """The fold as a pass. It may run between other passes, and more than once."""
+    """The fold as a pass. It may run between other passes, and more than once.
+
+    `memo` gives each small answer that is drawn from a big weight, and may remember it by its key.
+    """
     before = program.node_counts
     report = FoldReport(nodes_before=before.total(), bytes_before=program.bytes_read)
     judge = Judge(policy, report.bytes_before)
@@ -91,7 +95,7 @@ def fold_program(
         report.left = [Left("model", program.main.graph.name or "", "unsupported", _TRAINS)]
         return report
     done, total = 0, report.nodes_before
-    with transaction(program.ctx, progress) as change:
+    with transaction(program.ctx, progress) as change, answered_by(memo):
 
         def advance() -> None:
             nonlocal done
@@ -99,7 +103,7 @@ def fold_program(
                 done += 1
                 change.progress(done, total)
 
-        evaluate = Evaluator(program.ctx, judge, inference or Inference(), memo)
+        evaluate = Evaluator(program.ctx, judge, inference or Inference())
         _run_passes(program, evaluate, advance)
         change.progress(total, total)
         change.commit(lambda: None)
@@ -129,7 +133,7 @@ def _run_passes(program: Program, evaluate: Evaluator, advance: Callable[[], Non
         if not again:
             break
     for body in program.bodies():
-        fuse(body, evaluate)
+        fuse(body, program.ctx, evaluate.judge)
         merge_constants(body, only_small=True)
     program.prune()
     separate_interfaces(program)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import math
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Container, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ from arena._host.folding import Judge, Refusal
 from arena.onnx._fold import arithmetic, control, cost, layout, libraries, reduction, rows, scratch
 from arena.onnx._fold.kernels import Kernel, kernel_for
 from arena.onnx._fold.limits import Meter, Recipes
+from arena.onnx._fold.questions import answer, is_finite
 from arena.onnx._fold.shapes import Facts, Inference
 from arena.onnx._graph.data import (
     SMALL,
@@ -25,8 +26,6 @@ from arena.onnx._graph.data import (
     bytes_for,
     bytes_of,
     describe,
-    is_finite,
-    is_float,
     is_tensor,
     literal,
     pack,
@@ -36,7 +35,6 @@ from arena.onnx._graph.data import (
 )
 from arena.onnx._graph.ir import Body, Op, Value
 
-Memo = Callable[[arena.Blob], Array]
 Shapes = Sequence[tuple[int, ...]]
 
 # What the folder's own overheads are worth in steps, so that the limit bounds the time of a loop.
@@ -61,16 +59,11 @@ NON_FINITE = "finite operands give an infinity or a NaN"
 
 
 class Evaluator:
-    """Refuses whatever it cannot compute exactly and cheaply.
+    """Refuses whatever it cannot compute exactly and cheaply."""
 
-    `memo` reads each small answer that is drawn from a big blob, and may remember it by its recipe.
-    """
-
-    def __init__(
-        self, ctx: arena.Context, judge: Judge, inference: Inference, memo: Memo | None = None
-    ) -> None:
+    def __init__(self, ctx: arena.Context, judge: Judge, inference: Inference) -> None:
         self.ctx, self.judge, self.inference = ctx, judge, inference
-        self.memo, self._meter = memo or read, Meter(judge)
+        self._meter = Meter(judge)
         self._computed: set[Op] = set()
         self.begin_expression()
 
@@ -116,13 +109,6 @@ class Evaluator:
                 if is_right and (op.kind in layout.KERNELS or is_finite(y)):
                     return [np.asarray(y)]
         return self(op, {})
-
-    def is_finite(self, data: Data) -> bool:
-        """Whether `data` is free of infinities and NaNs."""
-        if isinstance(data, arena.Blob) and data.size and is_float(type_of(data.dtype)):
-            flags: Data = np.isfinite(data)
-            return bool(self.memo(flags.min()))
-        return is_finite(data)
 
     def _step(self, op: Op, operands: Sequence[Data], frame: control.Frame) -> list[Data]:
         """One node of a body."""
@@ -224,7 +210,7 @@ class Evaluator:
             self._meter.spell_out(nbytes)
             self._meter.spend(cost.steps(op, operands, shapes))
         else:
-            if op.kind in arithmetic.SCANNING and dtype and dtype.is_integer():
+            if dtype and arithmetic.scans(op.kind, dtype):
                 self._meter.spell_out(nbytes)
             self._meter.spend(sum(map(math.prod, shapes)))
 
@@ -315,7 +301,7 @@ class Evaluator:
         if any(x is not None and 0 in describe(x)[1] for x in operands):
             return  # The largest of no numbers is defined to be an infinity.
         given = [np.array([x for x in op.attrs.values() if type(x) is float]), *operands]
-        if all(x is None or (describe(x)[0] != Type.STRING and self.is_finite(x)) for x in given):
+        if all(x is None or (describe(x)[0] != Type.STRING and is_finite(x)) for x in given):
             raise Refusal("non-finite", NON_FINITE)
 
     def _read_if_small(self, x: Data, operands: Sequence[Data]) -> Data:
@@ -328,7 +314,7 @@ class Evaluator:
             return x
         if (steps := min(recipe.steps, len(self._recipes))) > _LONG_RECIPE:
             self._meter.spend(steps * _STEPS_PER_LAZY_STEP)
-        return self.memo(x)
+        return answer(x)
 
     def _settled(self, x: Data, operands: Sequence[Data], *, is_shared: bool) -> Data:
         """A result in the form that its size, and the length of its recipe, call for."""

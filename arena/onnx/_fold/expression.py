@@ -17,6 +17,7 @@ from arena._host.selection import Selection, Step, ancestors, groups, select
 from arena.onnx._fold import layout
 from arena.onnx._fold.evaluate import NON_FINITE, Evaluator
 from arena.onnx._fold.opsets import can_hold
+from arena.onnx._fold.questions import is_finite
 from arena.onnx._graph.data import (
     Data,
     Type,
@@ -213,7 +214,6 @@ class Expression:
         """Stream once through each result of lazy arithmetic, and bar what spoils one."""
         if not suspects:
             return True
-        is_finite = self._evaluate.is_finite
         tainted = set(suspects)
         for op, step in self._steps.items():
             if any(value.producer in tainted for value in step.reads):

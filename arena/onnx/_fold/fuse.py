@@ -8,11 +8,11 @@ import numpy as np
 
 import arena
 from arena._host.folding import Judge, Refusal
-from arena.onnx._fold.evaluate import Evaluator
 from arena.onnx._fold.opsets import can_hold, can_write
+from arena.onnx._fold.questions import answer, is_finite
 from arena.onnx._fold.rules import absorb_transposes
 from arena.onnx._fold.shapes import broadcast
-from arena.onnx._graph.data import FLOATS, Array, Data, bytes_of, is_finite, read, to_blob
+from arena.onnx._graph.data import FLOATS, Array, Data, bytes_of, read, to_blob
 from arena.onnx._graph.ir import TINY, Body, Op, Value
 
 _LAYERS = ("Conv", "ConvTranspose", "Gemm")
@@ -24,14 +24,14 @@ _LEAST_HALF = 2.0**-12  # If the largest weight is below this, most are subnorma
 _Originals = dict[Value, tuple[Data, Array]]
 
 
-def fuse(body: Body, evaluate: Evaluator) -> None:
+def fuse(body: Body, ctx: arena.Context, judge: Judge) -> None:
     """Needs the counts of uses, and keeps those of weights and layers' results up to date."""
     kept = []
     originals: _Originals = {}
     for op in body.ops:
         op.update_inputs()
         try:
-            if op.kind in _AFFINE and _fused(op, evaluate, originals):
+            if op.kind in _AFFINE and _fused(op, ctx, judge, originals):
                 op.refusal = None
                 continue
         except arena.BudgetExceededError as error:
@@ -48,8 +48,7 @@ def would_fuse(op: Op) -> list[Value]:
     return [*layer.reads[1:], *op.reads[1:]] if layer and layer.kind in _LAYERS else []
 
 
-def _fused(op: Op, evaluate: Evaluator, originals: _Originals) -> bool:
-    ctx, judge = evaluate.ctx, evaluate.judge
+def _fused(op: Op, ctx: arena.Context, judge: Judge, originals: _Originals) -> bool:
     variable = [value for value in op.reads if value.data is None]
     if len(variable) != 1 or None in op.inputs or op.outputs[0] is None:
         return False
@@ -103,7 +102,7 @@ def _fused(op: Op, evaluate: Evaluator, originals: _Originals) -> bool:
             original, factor = originals.get(weight) or (weight.operand(), 1.0)
             scale = scale * factor
             new_weight = _scaled(layer, original, scale)
-            _check_range(new_weight, float(np.abs(scale).max()), evaluate)
+            _check_range(new_weight, float(np.abs(scale).max()))
         if new_bias is not None and new_bias.nbytes > 1 << 16:
             new_bias = to_blob(ctx, new_bias)
         ctx.commit(checkpoint)
@@ -197,13 +196,12 @@ def _scaled(layer: Op, weight: Data, scale: Array) -> Data:
     return product if product.shape == shape else product.reshape(shape)
 
 
-def _check_range(scaled: Data, factor: float, evaluate: Evaluator) -> None:
+def _check_range(scaled: Data, factor: float) -> None:
     """Refuse a weight that has left the range of its type. `factor` is its largest scale."""
     is_blob, is_half = isinstance(scaled, arena.Blob), scaled.dtype == np.float16
     if is_blob and not is_half and factor <= 2**16:
         return  # Only a weight above 2**111 could overflow, and no network has one.
-    largest = np.abs(scaled).max()
-    largest = float(evaluate.memo(largest) if is_blob else largest)
+    largest = float(answer(np.abs(scaled).max()))
     if not np.isfinite(largest):
         raise Refusal("non-finite", f"the fused weights would not be finite in {scaled.dtype}")
     if is_half and 0 < factor < 1 and largest < _LEAST_HALF:

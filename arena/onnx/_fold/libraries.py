@@ -19,6 +19,7 @@ import onnx
 
 from arena._host import one_node
 from arena._host.folding import Refusal
+from arena.onnx._fold.questions import everywhere
 from arena.onnx._graph.attributes import node_proto
 from arena.onnx._graph.data import (
     FLOATS,
@@ -27,7 +28,6 @@ from arena.onnx._graph.data import (
     Type,
     describe,
     encoded,
-    everywhere,
     is_float,
     type_of,
 )

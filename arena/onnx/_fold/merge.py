@@ -6,6 +6,7 @@ from collections.abc import Hashable
 from typing import Any
 
 from arena._host.duplicates import originals
+from arena.onnx._fold.questions import answer
 from arena.onnx._graph.data import Type
 from arena.onnx._graph.ir import Body, Value
 
@@ -43,5 +44,6 @@ def _keys(values: list[Value]) -> list[Hashable]:
     if values[0].is_small:
         return [value.operand().tobytes() for value in values]
     blobs: list[Any] = [getattr(value.data, "blob", value.data) for value in values]
-    first = originals(blob for blob in blobs if not blob.operands)  # Recipes are not worth running.
+    stored = (blob for blob in blobs if not blob.operands)  # Recipes are not worth running.
+    first = originals(stored, answer)
     return [first.get(blob, blob) for blob in blobs]

@@ -14,7 +14,8 @@ from numpy.lib.array_utils import normalize_axis_tuple
 import arena
 from arena.onnx._fold.activations import converted, in_wide_floats
 from arena.onnx._fold.layout import ints
-from arena.onnx._graph.data import FLOATS, Data, everywhere, to_blob, type_of
+from arena.onnx._fold.questions import everywhere, has_no_nan
+from arena.onnx._graph.data import FLOATS, Data, to_blob, type_of
 
 _Reduce = Callable[[Data, dict[str, Any]], Data]
 
@@ -75,7 +76,7 @@ def _extreme(method: str) -> _Reduce:
     def reduce(x: Data, how: dict[str, Any]) -> Data:
         y = getattr(x, method)(**how)
         # Runtimes differ on the rank of a NaN, and may compare integers as doubles.
-        is_plain = _is_exact(y) if x.dtype.kind in "iu" else everywhere(lambda v: v == v, y)
+        is_plain = _is_exact(y) if x.dtype.kind in "iu" else has_no_nan(y)
         return y if is_plain else NotImplemented
 
     return reduce

@@ -10,7 +10,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -129,17 +129,3 @@ def read(data: Data) -> Array:
         flat[done : done + piece.size] = piece
         done += piece.size
     return array
-
-
-def everywhere(test: Callable[[Array], Any], data: Data) -> bool:
-    """Whether an elementwise test holds for a whole array or blob, in constant memory."""
-    return all(test(piece).all() for piece in pieces(data))
-
-
-def is_finite(data: Data) -> bool:
-    """Whether `data` is free of infinities and NaNs."""
-    if not is_tensor(data):
-        return all(map(is_finite, data or ()))
-    if type(data) is Packed or not is_float(type_of(data.dtype)):
-        return True
-    return everywhere(np.isfinite, data)

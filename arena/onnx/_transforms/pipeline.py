@@ -77,7 +77,7 @@ def transform(
 
         report = specialize_program(program, options, policy, part(0), memo)
     else:
-        report = fold_program(program, policy, part(0))
+        report = fold_program(program, policy, part(0), memo=memo)
     if not options.bits:
         return report, None
 

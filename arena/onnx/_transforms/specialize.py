@@ -39,7 +39,7 @@ def specialize_program(
     of_inputs = {dim for value in program.main.inputs for dim in _dims_of(value) or ()}
     lengths = fix_inputs(program, options)
     inference = Inference(inputs_were_fixed=options.fixes_inputs)
-    report = fold_program(program, policy, progress, inference=inference)
+    report = fold_program(program, policy, progress, inference=inference, memo=memo)
     if options.fixes_inputs:
         _check_runs(program, inference, lengths)
     promised = {name: length for name, length in options.dims.items() if name not in of_inputs}

@@ -1,12 +1,15 @@
 """Folds of big weights are recipes with keys, which stream under a small budget."""
 
 import numpy as np
+import onnx
 import pytest
 from onnx import TensorProto, helper
 
 import arena
 from arena._host.recipes import key
 from arena.onnx._fold import activations, arithmetic
+from arena.onnx._transforms.options import Options
+from arena.onnx._transforms.pipeline import transform_file
 from tests.onnx.fold.support import Folder, assert_same_outputs, model, normal
 
 ROWS, COLUMNS = 600, 1000
@@ -134,3 +137,40 @@ def test_small_products_and_reductions_need_no_library(fold, monkeypatch):
     text = """() => (int64[1] n, float[2,1] y) {
         n = ReduceProd(shape)  p = MatMul(w, w)  g = Pad(p, pads)  y = ReduceL2(g, last) }"""
     assert fold(model(text, shape=[2, 3], w=normal(2, 2), pads=[0, 1, 0, 0], last=[1])).ops == []
+
+
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        "y = Add(w, twin)",
+        "p = MatMul(a, b)  y = Add(w, p)",
+        "i = Cast<to=7>(w)  r = Mod(i, three)  y = Cast<to=1>(r)",
+        "h = Cast<to=10>(w)  s = Sign(h)  y = Cast<to=1>(s)",
+        "r = Reshape(w, groups)  y = ReduceMax(r, last)",
+        "n = ReduceL2(w, last)  y = Div(w, n)",
+        "p = Gemm(x, w)  y = Mul(p, huge)",
+    ],
+)
+def test_a_fold_with_remembered_answers_reads_no_weight(ctx, tmp_path, monkeypatch, nodes):
+    w, answers, streamed = normal(ROWS, COLUMNS), {}, []
+    given = CONSTANTS | {"w": w, "twin": w, "three": 3, "huge": np.float32(1e9)}
+    path = tmp_path / "model.onnx"
+    onnx.save(model(f"(float[N,{ROWS}] x) => (float[A,B] y) {{ {nodes} }}", **given), path)
+
+    def remembered(blob):
+        question = key(blob, lambda leaf: b"")
+        assert question
+        if question not in answers:
+            answers[question] = blob.numpy().copy()
+        return answers[question]
+
+    def folded(**dims):
+        variant = transform_file(ctx, path, Options.of(dims=dims), memo=remembered)
+        assert not variant.report.left
+        return [key(weight.data, lambda leaf: b"") for weight in variant.weights]
+
+    first, known, chunks = folded(), len(answers), arena.Blob.chunks
+    monkeypatch.setattr(arena.Blob, "chunks", lambda x: streamed.append(x.nbytes) or chunks(x))
+    assert folded(N=2) == first and None not in first
+    assert len(answers) == known > 0
+    assert sum(streamed) < w.nbytes / 20
