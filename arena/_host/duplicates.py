@@ -66,5 +66,5 @@ def _differ(first: Blob, second: Blob, answer: Callable[[Blob], Any]) -> bool:
         return False  # Their samples were all of them.
     word = f"u{math.gcd(first.dtype.itemsize, 8)}"  # Bits, for the sake of NaNs and of -0.0.
     with first.context.speculate():
-        unequal: Any = np.not_equal(*(blob.reshape((-1,)).view(word) for blob in (first, second)))
-        return bool(answer(unequal.max()))
+        words: list[Any] = [blob.reshape((-1,)).view(word) for blob in (first, second)]
+        return bool(answer(np.not_equal(*words).max()))

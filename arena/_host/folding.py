@@ -35,7 +35,7 @@ class Judge:
         self.policy = policy or FoldPolicy()
         allowance = self.policy.allowance
         default = max(_LEAST_ALLOWANCE, stored_bytes // 200)
-        self.remaining = default if allowance is None else allowance
+        self.remaining = default if allowance is None else int(allowance)
 
     def check_operator(self, op: str) -> None:
         """Refuse an operator that the policy skips."""

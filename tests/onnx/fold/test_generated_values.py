@@ -4,12 +4,13 @@ import random
 import sys
 
 import numpy as np
-import onnx_ir
 import pytest
 
 import arena
 from arena._host.recipes import key
-from arena.onnx._fold import evaluate, rows
+from arena.onnx._fold import evaluate, fold_program, rows
+from arena.onnx._graph.data import read
+from arena.onnx._graph.editing import reading
 from tests.differential.recipes import RECIPES
 from tests.differential.witness import EFFORTS, versions, witness_fixture  # noqa: F401
 
@@ -22,7 +23,9 @@ def way(request, monkeypatch):
     """Small operands take the way of big ones, which is through recipes and groups of rows."""
     if request.param == "as weights":
         for name, module in [*sys.modules.items()]:
-            if name.startswith(("arena.onnx._fold", "arena.onnx._graph")) and "SMALL" in vars(module):
+            if name.startswith(("arena.onnx._fold", "arena.onnx._graph")) and "SMALL" in vars(
+                module
+            ):
                 monkeypatch.setattr(module, "SMALL", 8)
         monkeypatch.setattr(evaluate, "_MOST_WHOLE_BYTES", 0)
         monkeypatch.setattr(rows, "GROUP_BYTES", 64)
@@ -53,32 +56,33 @@ def is_close(actual, expected):
     return np.allclose(actual, expected, tolerance, tolerance * scale, equal_nan=True)
 
 
-def fault_of(ctx, case, expected):
-    """What is wrong with the folded results: None if they are right, or were left."""
-    with ctx.speculate():
-        model = arena.onnx.load(ctx, case.model({}))
-        arena.onnx.fold(model, arena.FoldPolicy(force={"DequantizeLinear"}))
-        for output, array in zip(model.graph.outputs, expected, strict=True):
-            if (tensor := onnx_ir.convenience.get_const_tensor(output)) is None:
+def verdict(fold, case, expected):
+    """Either "right", or "left", or what is wrong with the folded results."""
+    fold.path.unlink(missing_ok=True)
+    fold.path.write_bytes(case.model({}).SerializeToString())
+    with reading(fold.ctx, fold.path) as program:
+        fold_program(program, arena.FoldPolicy(force={"DequantizeLinear"}))
+        for output, array in zip(program.main.outputs, expected, strict=True):
+            if output.data is None:
                 return "left"
-            if not is_close(tensor.numpy(), array):
+            if not is_close(read(output.data), array):
                 operands = [x.array for x in case.named.values()]
-                return f"{case} of {operands}: gives {array}, and folded {tensor.numpy()}"
-            if hasattr(tensor, "blob") and not key(tensor.blob):
+                return f"{case} of {operands}: gives {array}, and folded {read(output.data)}"
+            if isinstance(output.data, arena.Blob) and not key(output.data):
                 return f"{case}: its recipe has no key"
     return "right"
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.parametrize("effort", EFFORTS)
-def test_a_folded_value_is_onnxruntimes(ctx, witness, way, effort):
+def test_a_folded_value_is_onnxruntimes(fold, witness, way, effort):
     verdicts = []
     for name in (name for name in RECIPES if "." not in name):
         opsets = [opset for group in versions(name) for opset in group]
         for case, _ in witness.cases(name, opsets, effort):
             unshaped = dict.fromkeys(vary(case).named)
             if expected := witness.run(case.model(unshaped), case.feeds(unshaped)):
-                verdicts.append(fault_of(ctx, case, expected))
-    faults = [verdict for verdict in verdicts if verdict not in ("right", "left")]
+                verdicts.append(verdict(fold, case, expected))
+    faults = [each for each in verdicts if each not in ("right", "left")]
     assert not faults, "\n".join(faults[:20])
     assert verdicts.count("right") > 0.8 * len(verdicts)
