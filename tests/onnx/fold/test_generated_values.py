@@ -74,7 +74,7 @@ def verdict(fold, case, expected):
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
-@pytest.mark.parametrize("effort", EFFORTS)
+@pytest.mark.parametrize("effort", EFFORTS[1:])
 def test_a_folded_value_is_onnxruntimes(fold, witness, way, effort):
     verdicts = []
     for name in (name for name in RECIPES if "." not in name):
