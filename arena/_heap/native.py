@@ -133,9 +133,7 @@ class Heap:
         """Working memory: what is wanted, or a part of the room that the budget has left."""
         if self.budget is None:
             return wanted
-        stats = self.stats()
-        room = self.budget - int(stats.pinned_bytes if self.can_spill else stats.resident_bytes)
-        return min(wanted, max(room // parts, _LEAST_WORKING_MEMORY))
+        return min(wanted, max(int(lib.arena_room(self._heap)) // parts, _LEAST_WORKING_MEMORY))
 
     def verify(self) -> None:
         if fault := lib.arena_verify(self._heap):

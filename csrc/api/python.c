@@ -38,6 +38,15 @@ arena_stats arena_get_stats(arena_heap *heap) {
     return stats;
 }
 
+size_t arena_room(arena_heap *heap) {
+    heap_lock(heap);
+    size_t taken = heap->spill.directory ? heap->stats.pinned_bytes
+                                         : heap->stats.resident_bytes - slab_slack(&heap->slabs);
+    size_t room = taken < heap->budget ? heap->budget - taken : 0;
+    heap_unlock(heap);
+    return room;
+}
+
 const char *arena_verify(arena_heap *heap) {
     heap_lock(heap);
     const char *fault = heap_verify(heap);
@@ -223,7 +232,7 @@ static int read_descriptor(void *fd, int64_t offset, void *to, size_t size) {
 }
 
 int arena_read_file(int fd, int64_t offset, char *to, const arena_selection *selection) {
-    return read_selection(to, (ByteSource){read_descriptor, &fd}, offset, selection);
+    return read_selection_shared(to, (ByteSource){read_descriptor, &fd}, offset, selection);
 }
 
 int arena_read_blob(arena_heap *heap, arena_id id, int64_t offset, char *to,

@@ -16,6 +16,8 @@ void arena_close(arena_heap *heap);
 /* Closes the heap and gives up the pointer. The heap goes with its last view and thread. */
 void arena_delete(arena_heap *heap);
 arena_stats arena_get_stats(arena_heap *heap);
+/* About how many more bytes fit in the budget, once holes are closed and blobs spilled. */
+size_t arena_room(arena_heap *heap);
 /* Walks the whole heap. Returns NULL, or the first broken invariant. */
 const char *arena_verify(arena_heap *heap);
 /* The back end that this was built with. */

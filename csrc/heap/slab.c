@@ -65,6 +65,12 @@ size_t slab_cost(const Slabs *slabs, size_t size) {
     return end > slabs->current->resident ? pages_round(end) - slabs->current->resident : 0;
 }
 
+size_t slab_slack(const Slabs *slabs) {
+    const Slab *slab = slabs->current;
+    size_t used = slab ? pages_round(slab->top) : 0;
+    return slabs->garbage + (slab && slab->resident > used ? slab->resident - used : 0);
+}
+
 char *slab_allocate(Slabs *slabs, size_t size) {
     if (!slab_has_room(slabs, size)) {
         Slab *fresh = slab_new(slabs);

@@ -31,6 +31,8 @@ static inline size_t slab_footprint(size_t size) {
 INTERNAL bool slab_has_room(const Slabs *slabs, size_t size);
 /* The resident bytes that allocating `size` would add. */
 INTERNAL size_t slab_cost(const Slabs *slabs, size_t size);
+/* Resident bytes that no blob has: holes, and the free end of the current slab. */
+INTERNAL size_t slab_slack(const Slabs *slabs);
 /* Allocates in `slabs->current`, opening a new one if need be. NULL if the OS refuses. */
 INTERNAL char *slab_allocate(Slabs *slabs, size_t size);
 INTERNAL void slab_free(Slabs *slabs, Slab *slab, char *bytes, size_t size);
