@@ -64,7 +64,10 @@ _PICKING = ("argmax", "argmin", "max", "median", "min", "percentile", "quantile"
 _ADDING = ("cumprod", "cumsum", "mean", "prod", "std", "sum", "var")
 REDUCTIONS = frozenset(
     getattr(np, prefix + name) for name in (*_PICKING, *_ADDING) for prefix in ("", "nan")
-) | {np.average, np.count_nonzero, np.cumulative_prod, np.cumulative_sum, np.linalg.norm, np.trace}
+).union(
+    (np.amax, np.amin, np.average, np.count_nonzero),
+    (np.cumulative_prod, np.cumulative_sum, np.linalg.norm, np.trace),
+)
 
 
 def call_on_views(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:

@@ -19,6 +19,7 @@ _INDEX = np.dtype(np.int64)
 # A slice of this size is worth a read of its own, and a gap of that size is not worth reading.
 _LONG_SLICE_BYTES = 1 << 10
 _WIDEST_GAP_BYTES = 32 << 10
+_LONG_SPAN = 1024
 
 
 def take(table: Handle, indices: Handle, axis: int) -> Lazy:
@@ -50,7 +51,15 @@ def _gather(workspace: Workspace, node: Node, start: Shape, out: Array) -> None:
     capacity = most_indices * slice_items
     if not is_direct:
         capacity = min(workspace.capacity(node.dtype), capacity * math.prod(out.shape[:axis]))
-    for corner, extent in tiles(start, out.shape, tile_shape(out.shape, capacity)):
+    tile = tile_shape(out.shape, capacity)
+    if axis in table.favoured_axes:
+        # One slice of a transposed table costs as much to read as its neighbours with it. So a
+        # tile has many indices, and so little of each slice that a span can be long.
+        of_indices = tile_shape(out.shape[axis:after], most_indices)
+        length = max(math.prod(of_indices), min(table.shape[axis], _LONG_SPAN))
+        rest = tile_shape((*out.shape[:axis], *out.shape[after:]), max(1, capacity // length))
+        tile = (*rest[:axis], *of_indices, *rest[axis:])
+    for corner, extent in tiles(start, out.shape, tile):
         chosen = workspace.read("indices", indices, corner[axis:after], extent[axis:after], _INDEX)
         # Adopted or mapped indices may have changed since the call, and offsets reach C unchecked.
         check_indices(chosen, axis, table.shape[axis])
@@ -108,6 +117,8 @@ def _read_spans(
     taken = workspace.buffer("taken", (before, chosen.size, behind), table.dtype)
     longest = max(1, workspace.capacity(table.dtype) // (before * behind))
     widest_gap = 1 + _WIDEST_GAP_BYTES // (before * behind * out.itemsize)
+    if axis in table.favoured_axes:
+        widest_gap = max(widest_gap, _LONG_SPAN)
     for low, count, places in _spans(chosen, longest, widest_gap):
         corner = (*first[:axis], low, *first[axis + 1 :])
         span = workspace.read("span", table, corner, (*lengths[:axis], count, *lengths[axis + 1 :]))

@@ -69,13 +69,15 @@ def _reduce(workspace: Workspace, node: Node, start: Shape, out: Array) -> None:
     extent = tuple(out.shape[kept[a]] if a in kept else shape[a] for a in range(len(shape)))
     out = out.reshape([out.shape[axis] for axis in kept.values()])
 
-    # Only kept axes are favoured, since the tiles must meet the reduced ones in C order.
-    tile = tile_shape(extent, workspace.capacity(wide), operand.favoured_axes & kept.keys())
+    fold = _add if name in ("sum", "mean") else _maximum if name == "max" else _minimum
+    favoured = operand.favoured_axes
+    if fold is _add and wide.kind in "fc":
+        favoured &= kept.keys()  # the tiles must meet the reduced axes in C order
+    tile = tile_shape(extent, workspace.capacity(wide), favoured)
     if along_rows and tile[last] < extent[last]:
         tile = replaced(tile, last, max(1, tile[last] // _SEGMENT) * _SEGMENT)
     group = tuple(tile[axis] if axis in kept else extent[axis] for axis in range(len(shape)))
     order = (*kept, *axes) if along_rows else (*axes, *kept)
-    fold = _add if name in ("sum", "mean") else _maximum if name == "max" else _minimum
 
     def of_result(values: Shape) -> Shape:
         return tuple(values[axis] for axis in kept)

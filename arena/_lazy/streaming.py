@@ -3,17 +3,24 @@
 import fcntl
 import math
 import os
+import weakref
+from collections import deque
 from collections.abc import Iterator
+from contextlib import closing, suppress
 
 from arena._heap import native
-from arena._heap.native import Bytes, Heap
+from arena._heap.errors import BudgetExceededError
+from arena._heap.native import Bytes, Heap, Lease
 from arena._heap.sources import Handle, Mapped, Shape, source_of
 from arena._lazy.access import runs, tile_shape, tiles
 from arena._lazy.evaluator import Evaluator, evaluating, scratch
+from arena._lazy.program import Whole
 from arena._lazy.reading import borrow, program_of
-from arena._lazy.runs import Run, existing_run, reader, size_of
+from arena._lazy.runs import Read, Run, existing_run, reader, size_of
 
 _CHUNK_BYTES = 4 << 20
+_BAND_BYTES = 8 << 20
+_CHUNKS_IN_A_BAND = 8
 _COPY_BYTES = 256 << 10  # stays in the CPU's cache between a read and a write
 
 
@@ -28,42 +35,106 @@ def _in_memory(heap: Heap, blob: Handle, run: Run) -> Bytes | None:
     return borrow(heap, blob, run)
 
 
+class _Chunks:
+    """Memory for successive chunks.
+
+    Fresh pages cost more than the copy into them, so a chunk that its reader dropped is reused.
+    """
+
+    def __init__(self, heap: Heap) -> None:
+        self._heap = heap
+        # Two, since a `for` loop still names one chunk while the next is made.
+        self._recent = deque[tuple[Lease, int, weakref.ref[Lease]]](maxlen=2)
+
+    def take(self, size: int) -> tuple[Bytes, int]:
+        """A read-only chunk, and the address at which to fill it."""
+        for entry in self._recent:
+            draft, capacity, reader = entry
+            if size <= capacity and reader() is None:
+                self._recent.remove(entry)
+                break
+        else:
+            draft, capacity = self._heap.draft(size), size
+        share = draft.share()
+        self._recent.append((draft, capacity, weakref.ref(share)))
+        return native.expose(address := share.address, size, share), address
+
+    def copy(self, read: Read, offset: int, size: int) -> Bytes:
+        chunk, address = self.take(size)
+        read(offset, address, native.select_run(size))
+        return chunk
+
+    def compute(self, evaluator: Evaluator, corner: Shape, extent: Shape, item: int) -> Bytes:
+        chunk, address = self.take(math.prod(extent) * item)
+        evaluator.fill(address, corner, extent)
+        return chunk
+
+    def close(self) -> None:
+        self._recent.clear()
+
+
 def chunks(heap: Heap, blob: Handle) -> Iterator[Bytes]:
     if not size_of(blob):
         return
-    if run := existing_run(blob):
-        yield from _existing_chunks(heap, blob, run)
-        return
-    with evaluating(heap, program_of(heap, blob)) as evaluator:
-        loops = evaluator.loops
-        band = tile_shape(loops, _chunk_items(heap, blob))
-        for corner, extent in tiles((0,) * len(loops), loops, band):
-            source_of(blob)
-            yield _computed_chunk(heap, evaluator, corner, extent, blob._dtype.itemsize)
+    with closing(_Chunks(heap)) as memory:
+        if run := existing_run(blob):
+            yield from _existing_chunks(heap, blob, run, memory)
+        else:
+            yield from _computed_chunks(heap, blob, memory)
 
 
-def _existing_chunks(heap: Heap, blob: Handle, run: Run) -> Iterator[Bytes]:
+def _existing_chunks(heap: Heap, blob: Handle, run: Run, memory: _Chunks) -> Iterator[Bytes]:
     size, step = size_of(blob), _chunk_items(heap, blob) * blob._dtype.itemsize
-    memory, read = _in_memory(heap, blob, run), reader(heap, run.owner, run.source)
-
-    def copied(start: int, count: int) -> Bytes:
-        draft = heap.draft(count)
-        read(run.offset + start, draft.address, native.select_run(count))
-        return native.expose(draft.address, count, draft)
-
+    whole, read = _in_memory(heap, blob, run), reader(heap, run.owner, run.source)
     for start in range(0, size, step):
         source_of(blob)
-        count = min(step, size - start)
-        yield copied(start, count) if memory is None else memory[start : start + count]
+        if whole is None:
+            yield memory.copy(read, run.offset + start, min(step, size - start))
+        else:
+            yield whole[start : start + step]
 
 
-def _computed_chunk(
-    heap: Heap, evaluator: Evaluator, corner: Shape, extent: Shape, item: int
-) -> Bytes:
-    size = math.prod(extent) * item
-    draft = heap.draft(size)
-    evaluator.fill(draft.address, corner, extent)
-    return native.expose(draft.address, size, draft)
+def _computed_chunks(heap: Heap, blob: Handle, memory: _Chunks) -> Iterator[Bytes]:
+    item = blob._dtype.itemsize
+    with evaluating(heap, program_of(heap, blob)) as evaluator:
+        if evaluator.favoured and (thick := _thick_band(heap, blob)):
+            yield from _chunks_of_bands(blob, memory, evaluator, *thick)
+            return
+        for corner, extent in _bands(evaluator.loops, _chunk_items(heap, blob)):
+            source_of(blob)
+            yield memory.compute(evaluator, corner, extent, item)
+
+
+def _thick_band(heap: Heap, blob: Handle) -> tuple[Lease, int] | None:
+    """Each band of a transpose is a pass over its operand, so a band should be many chunks thick.
+
+    Gives its memory and its items, unless the reader may well want the room to keep the chunks.
+    """
+    # Under half of the room, so that two threads that ask at once leave some.
+    size, item = 2 * heap.share_of_room(_BAND_BYTES // 2, 5), blob._dtype.itemsize
+    if item * _CHUNKS_IN_A_BAND <= size <= size_of(blob) // 8:
+        with suppress(BudgetExceededError):
+            return heap.draft(size), size // item
+    return None
+
+
+def _chunks_of_bands(
+    blob: Handle, memory: _Chunks, evaluator: Evaluator, draft: Lease, items: int
+) -> Iterator[Bytes]:
+    item, band = blob._dtype.itemsize, Whole()
+    step = items // _CHUNKS_IN_A_BAND * item
+    with draft as band.draft:
+        for corner, extent in _bands(evaluator.loops, items):
+            source_of(blob)
+            evaluator.fill(draft.address, corner, extent)
+            size = math.prod(extent) * item
+            for start in range(0, size, step):
+                source_of(blob)
+                yield memory.copy(band.read, start, min(step, size - start))
+
+
+def _bands(loops: Shape, items: int) -> Iterator[tuple[Shape, Shape]]:
+    return tiles((0,) * len(loops), loops, tile_shape(loops, items))
 
 
 def write_to(heap: Heap, blob: Handle, descriptor: int, position: int) -> None:

@@ -18,6 +18,9 @@ typedef struct {
 
 INTERNAL int read_selection(char *to, ByteSource source, int64_t offset,
                             const arena_selection *selection);
+/* The same, for a source that two threads may read at once. */
+INTERNAL int read_selection_shared(char *to, ByteSource source, int64_t offset,
+                                   const arena_selection *selection);
 
 /* Rounds to nearest even. False, with nothing written, if these kernels have no such cast. */
 INTERNAL bool cast_items(arena_conversion conversion, void *to, const void *from, size_t count);

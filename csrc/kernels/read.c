@@ -3,9 +3,12 @@
 
 #include "kernels/kernels.h"
 #include "kernels/loops.h"
+#include "os/os.h"
 
 /* Reading through a gap this wide costs about as much as one more system call. */
 enum { WIDEST_GAP = 4096 };
+/* Below this, starting a second thread costs more than it gains. */
+enum { SHARED_READ = 1 << 20 };
 
 typedef struct {
     ByteSource source;
@@ -90,4 +93,34 @@ int read_selection(char *to, ByteSource source, int64_t offset, const arena_sele
         return 0;
     Reader reader = {source, selection->window, (int64_t)selection->window_size, loops.item};
     return read_loops(&reader, offset + loops.from, to + loops.to, loops.axes, loops.rank);
+}
+
+typedef struct {
+    char *to;
+    ByteSource source;
+    int64_t offset;
+    arena_selection selection;
+    int status;
+} Half;
+
+static void *read_half(void *argument) {
+    Half *half = argument;
+    half->status = read_picks(half->source, half->offset, half->to, &half->selection);
+    return NULL;
+}
+
+int read_selection_shared(char *to, ByteSource source, int64_t offset,
+                          const arena_selection *selection) {
+    size_t item = selection->item, count = selection->pick_count;
+    if (item < WIDEST_GAP || count < 2 || count * item < SHARED_READ || os_cpu_count() < 2)
+        return read_selection(to, source, offset, selection);
+    Half first = {to, source, offset, *selection, 0};
+    first.selection.window_size = 0; /* picks this long need none, so the threads share nothing */
+    first.selection.pick_count = count / 2;
+    Half second = first;
+    second.to += count / 2 * item;
+    second.selection.picks += count / 2;
+    second.selection.pick_count = count - count / 2;
+    os_run_both(read_half, &first, &second);
+    return first.status ? first.status : second.status;
 }

@@ -1,5 +1,7 @@
 """Joins, gathers, views, products and reductions: one set of bits, in little memory."""
 
+import os
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -236,6 +238,8 @@ STREAMED = {
     "pad": lambda w: w.T.pad(3),
     "take of rows": lambda w: w.take(np.arange(1024) * 7 % 1024),
     "take of columns": lambda w: (w + 1).take(np.arange(1024) * 7 % 1024, 1),
+    "take from a transpose": lambda w: w.T.take(np.arange(1024) * 77 % 1024),
+    "extremes of a transpose": lambda w: w.T.reshape(2, 512, -1).max((1, 2)),
     "view": lambda w: (-w).view("u1"),
     "product": lambda w: (w + w[:, :8] @ w[:8]).T,
     "centring": lambda w: w - w.mean(0),
@@ -250,6 +254,16 @@ def test_every_operation_streams_what_the_budget_cannot_hold(name, tmp_path):
     with arena.Context() as roomy, arena.Context("1MiB") as tight:
         blob = STREAMED[name](tight.map_file(tmp_path / "w", "f4", array.shape))
         assert_same_bits(read_in_chunks(blob), STREAMED[name](roomy.put(array)).numpy())
+
+
+def test_long_rows_of_a_file_are_taken_in_any_order_until_it_is_cut(ctx, tmp_path):
+    array, rows = normal(64, 2048), np.r_[np.arange(300) * 7 % 60, 63]
+    array.tofile(tmp_path / "w")
+    taken = ctx.map_file(tmp_path / "w", "f4", array.shape).take(rows)
+    assert_same_bits(taken.numpy(), array[rows])
+    os.truncate(tmp_path / "w", array.nbytes - 1)
+    with pytest.raises(arena.FormatError, match="cut short"):
+        taken.numpy()
 
 
 def test_thousands_of_parts_stay_alive_and_are_read_in_little_memory():
