@@ -48,7 +48,8 @@ static int64_t least(int64_t a, int64_t b) {
 
 void arena_multiply(const arena_product *product) {
     bool is_float = product->item == sizeof(float);
-    void (*multiply)(const arena_product *, int64_t) = is_float ? multiply_floats : multiply_doubles;
+    void (*multiply)(const arena_product *, int64_t) =
+        is_float ? multiply_floats : multiply_doubles;
 #ifdef __x86_64__
     if (strcmp(kernels_in_use()->name, "avx2") == 0 && __builtin_cpu_supports("fma"))
         multiply = is_float ? multiply_floats_avx2 : multiply_doubles_avx2;
