@@ -128,13 +128,12 @@ class Blob(Handle, Operators):
             self._shape, self._dtype, lambda to: reading.copy_into(factory.heap, self, to)
         )
 
-    def lend(self, *, aligned: bool = True) -> memoryview:
+    def lend(self) -> memoryview:
         """The bytes at a fixed address, for a host that never lets go of a pointer.
 
         The buffer does not keep them. Once the blob is freed, reading the buffer faults.
-        Without `aligned`, a mapped blob is not copied for lying at an offset that suits no item.
         """
-        return lending.lend(self._factory.heap, self._factory.registry, self, aligned=aligned)
+        return lending.lend(self._factory.heap, self._factory.registry, self, aligned=True)
 
     @property
     def T(self) -> Blob:

@@ -18,6 +18,7 @@ import weakref
 import numpy as np
 
 from arena import ArenaError, Blob, Context, StaleBlobError
+from arena._host.lending import lend_unaligned
 from arena.mlir._bindings import Attribute, MlirContext, Type, bindings, capsule_address
 
 KEY_PREFIX = "arena_"
@@ -48,7 +49,7 @@ class Registry(bytearray):
         """The one resource attribute of this type over a blob."""
         ir, mlir_context = bindings(mlir_type), mlir_type.context
         identity = blob.id, capsule_address(mlir_type._CAPIPtr)
-        lent = blob.lend(aligned=aligned)
+        lent = blob.lend() if aligned else lend_unaligned(blob)
         # Declaring more would go into bytecode, which then parses only from an aligned buffer.
         alignment = math.gcd(blob.dtype.alignment, np.asarray(lent).ctypes.data)
         with _lock:

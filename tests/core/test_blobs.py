@@ -12,6 +12,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import arena
+from arena._host.lending import lend_unaligned
 from tests.core.support import MiB, holds, mappings, open_files, pattern, resident, run_python
 
 SIZES = [0, 1, 5000, MiB + 3]
@@ -217,7 +218,7 @@ def test_a_misaligned_file_is_lent_in_place_only_to_a_host_that_allows_it(ctx, t
     array = np.arange(MiB, dtype="f4")
     (tmp_path / "data").write_bytes(b"-" + array.tobytes())
     blob = ctx.map_file(tmp_path / "data", "f4", MiB, offset=1)
-    in_place = np.asarray(blob.lend(aligned=False))
+    in_place = np.asarray(lend_unaligned(blob))
     assert ctx.stats().resident_bytes == 0
     copy = np.asarray(blob.lend())
     assert [each.ctypes.data % 4 for each in (in_place, copy, blob.numpy())] == [1, 0, 0]
