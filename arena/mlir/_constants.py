@@ -71,9 +71,11 @@ def dense(value: Blob, mlir_type: Type) -> Attribute:
     return ir.DenseElementsAttr.get(array.view(np.uint8), type=mlir_type, context=mlir_type.context)
 
 
-def reinterpret(ctx: Context, source: Blob, layout: Layout) -> Blob:
-    """The same bytes in another layout: lazy if only the shape differs, else a streamed copy."""
-    if source.context is ctx and source.dtype == layout.dtype:
+def _reinterpret(ctx: Context, source: Blob, layout: Layout) -> Blob:
+    """The same bytes in another layout: lazy, unless they are copied from another context."""
+    if source.context is ctx:
+        if source.dtype != layout.dtype:
+            source = source.reshape(-1).view(layout.dtype)
         return source if source.shape == layout.shape else source.reshape(layout.shape)
 
     def fill(out: NDArray[Any]) -> None:
@@ -134,7 +136,7 @@ class Constant:
             if registry is not None and key in registry.owners:
                 ours = registry.blob(key)
                 self._require_size(key, ours.nbytes)
-                return reinterpret(ctx, ours, self.layout)  # A pass may have changed the type.
+                return _reinterpret(ctx, ours, self.layout)  # A pass may have changed the type.
             array = self._foreign_elements(key)
         else:
             array = self._dense_elements()

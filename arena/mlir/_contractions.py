@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -93,20 +93,6 @@ def _linalg_product(step: Step) -> Blob:
     return convert(product + as_float(step.operands[2]), step.result.dtype)
 
 
-def _extreme(reduce: Callable[..., Blob], sign_wanted: bool) -> Callable[..., Blob]:
-    """NumPy gives either of 0.0 and -0.0; in MLIR the negative one is the smaller."""
-
-    def function(x: Lazy, axes: tuple[int, ...]) -> Lazy:
-        result = reduce(x, axes)
-        if not _numbers.is_float(x.dtype) or not _numbers.anywhere(np.equal(result, 0)):
-            return result
-        has_sign = np.equal(np.signbit(x), sign_wanted).max(axes)
-        zero = np.where(np.equal(has_sign, sign_wanted), x.dtype.type(-0.0), x.dtype.type(0))
-        return np.where(np.equal(result, 0), zero, result)
-
-    return function
-
-
 def _sum(x: Blob, axes: tuple[int, ...]) -> Blob:
     return x.sum(axes).astype(x.dtype)  # Integers wrap, and the sum of booleans is their `or`.
 
@@ -118,8 +104,8 @@ def _as_boolean(x: Lazy) -> Lazy:
 
 
 _ADD = _sum, np.add
-_MAX = _extreme(lambda x, axes: x.max(axes), False), _numbers.maximum
-_MIN = _extreme(lambda x, axes: x.min(axes), True), _numbers.minimum
+_MAX = Blob.max, _numbers.maximum
+_MIN = Blob.min, _numbers.minimum
 # By the operation in the body: how it reads elements, reduces them, and joins the initial value.
 _BODIES: dict[str, tuple[Function, Function, Function]] = {
     "arith.addf": (as_float, *_ADD),

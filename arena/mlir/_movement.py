@@ -4,9 +4,7 @@ import numpy as np
 
 from arena import Blob
 from arena._host.folding import Refusal
-from arena.mlir._constants import reinterpret
 from arena.mlir._rules import Rule, Step
-from arena.mlir._types import Layout
 
 
 def _reshape(step: Step) -> Blob:
@@ -85,10 +83,7 @@ def _bitcast(step: Step) -> Blob:
     source, dtype = step.operands[0], step.result.dtype
     if source.dtype.itemsize != dtype.itemsize or (source.dtype == np.bool_) != (dtype == np.bool_):
         raise Refusal("unsupported", "the bit cast changes the size of an element")
-    if source.dtype.kind in "iu" and dtype.kind in "iu":
-        return source.astype(dtype)
-    # No lazy step does this, so it is the one place where the middle of a chain gets bytes.
-    return reinterpret(source.context, source, Layout(source.shape, dtype))
+    return source.view(dtype)
 
 
 RULES: dict[str, Rule] = {
