@@ -5,11 +5,11 @@ onnx and IREE are imported only here, and only when they are needed.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
-from arena import ArenaError, Blob, FormatError
+from arena import ArenaError, Blob, BudgetExceededError, Context, FormatError
 from arena.mlir._bindings import Attribute, MlirContext, Module, bindings, load_dialects
 from arena.mlir._constants import resource
 
@@ -42,11 +42,28 @@ def from_onnx(model: onnx_ir.Model, mlir_context: MlirContext) -> Module:
     if not tensors:
         return _imported(proto, {}, mlir_context)
     ctx = next(iter((blobs or constants(model)).values())).context
+    _require_room(ctx, blobs.values())
     with ctx.speculate() as checkpoint:
         blobs |= {name: ctx.put(tensors[name].numpy()) for name in tensors.keys() - blobs.keys()}
         module = _imported(proto, blobs, mlir_context)
         ctx.commit(checkpoint)
     return module
+
+
+def _require_room(ctx: Context, blobs: Iterable[Blob]) -> None:
+    """A lazy weight keeps the bytes that MLIR borrows, so failing midway would fill the budget."""
+    lazy = {blob for blob in blobs if blob.operands}
+    size = sum(blob.nbytes for blob in lazy)
+    if ctx.budget is None or size + ctx.stats().pinned_bytes <= ctx.budget // 2:
+        return
+    try:
+        # Some need no bytes, or have them already: only holding a view of each tells.
+        [blob.numpy() for blob in lazy]
+    except BudgetExceededError:
+        raise BudgetExceededError(
+            f"MLIR needs all lazy weights in memory at once, and their {size:,} bytes do not fit "
+            f"in the budget of {ctx.budget:,}. Raise it, or map them with arena.Store.keep first"
+        ) from None
 
 
 def _imported(

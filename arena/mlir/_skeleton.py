@@ -7,16 +7,16 @@ that takes little memory whatever the model's size. The inputs then become initi
 from collections.abc import Iterator
 
 import onnx
-import onnx.version_converter
 import onnx_ir as ir
 from onnx_ir.passes.common import InlinePass
 
 from arena import FormatError
 from arena.mlir._constants import LARGE_BYTES
+from arena.mlir._opset import to_raised_proto
 
-_LEAST_OPSET = 17  # IREE lowers many operators only from this version on.
-_LEAST_IR_VERSION = 8  # That of this opset. Before 4, an initializer had to be an input.
 _RUNTIME_DOMAIN = "com.microsoft"  # IREE lowers some of onnxruntime's own operators.
+# Of those that have a standard namesake, the ones whose meaning survives the loss of the domain.
+_SAFE_NAMESAKES = ("DequantizeLinear", "Gelu", "QuantizeLinear", "RotaryEmbedding")
 
 
 def skeleton(model: ir.Model) -> tuple[onnx.ModelProto, dict[str, ir.TensorProtocol]]:
@@ -26,23 +26,13 @@ def skeleton(model: ir.Model) -> tuple[onnx.ModelProto, dict[str, ir.TensorProto
         InlinePass()(model)
     for node in model.graph.all_nodes():
         _require_known(node)
-    model.ir_version = max(model.ir_version, _LEAST_IR_VERSION)
     inputs = [value for value in model.graph.inputs if not value.is_initializer()]
     model.graph.inputs.clear()
     model.graph.inputs.extend(inputs)
     weights = _weights_to_inputs(model.graph)
 
-    proto = ir.to_proto(model)
+    proto = onnx.shape_inference.infer_shapes(to_raised_proto(model), data_prop=True)
     proto.graph.name = "main"
-    if (opset := model.opset_imports.get("", _LEAST_OPSET)) < _LEAST_OPSET:
-        try:
-            proto = onnx.version_converter.convert_version(proto, _LEAST_OPSET)
-        except (RuntimeError, onnx.version_converter.ConvertError) as error:
-            raise FormatError(
-                f"onnx cannot raise its opset from {opset} to {_LEAST_OPSET} ({error}). "
-                "Export it again with a newer one"
-            ) from None
-    proto = onnx.shape_inference.infer_shapes(proto, data_prop=True)
     _require_ranks(proto.graph)
 
     del proto.graph.input[len(inputs) :]
@@ -53,7 +43,12 @@ def skeleton(model: ir.Model) -> tuple[onnx.ModelProto, dict[str, ir.TensorProto
 
 def _require_known(node: ir.Node) -> None:
     """The importer drops domains, so it would take another's `Relu` for the standard one."""
-    if node.domain != _RUNTIME_DOMAIN and (node.domain or not onnx.defs.has(node.op_type)):
+    is_standard_name = onnx.defs.has(node.op_type)
+    if node.domain == _RUNTIME_DOMAIN:
+        is_known = not is_standard_name or node.op_type in _SAFE_NAMESAKES
+    else:
+        is_known = is_standard_name and not node.domain
+    if not is_known:
         operator = f"{node.domain}.{node.op_type}".lstrip(".")
         raise FormatError(f"node {node.name!r} is a {operator!r}, which IREE does not have")
 
@@ -101,18 +96,25 @@ def _large_constants(graph: ir.Graph) -> Iterator[tuple[ir.Value, ir.TensorProto
 def _require_ranks(graph: onnx.GraphProto) -> None:
     """The importer takes a tensor of unknown rank for a scalar, and an untyped one for `none`."""
     types = {value.name: value.type for value in (*graph.value_info, *graph.input, *graph.output)}
-    values = [(value.name, "an input") for value in graph.input]
-    for node in graph.node:
-        values += [(name, f"from {node.op_type} {node.name!r}") for name in node.output if name]
-        for attribute in node.attribute:
-            if attribute.HasField("g"):
-                _require_ranks(attribute.g)
-    for name, origin in values:
+
+    def require(name: str, origin: str, advice: str) -> None:
         kind = types[name].WhichOneof("value") if name in types else None
         if kind is None or (
             kind == "tensor_type" and not types[name].tensor_type.HasField("shape")
         ):
             raise FormatError(
-                f"onnx cannot infer the type and rank of {name!r}, {origin}. Fix the shapes of the "
-                "inputs with arena.onnx.specialize, or declare the value's type and shape"
+                f"onnx cannot infer the type and rank of {name!r}, {origin}. {advice}, or declare "
+                "the value's type and shape"
             )
+
+    specialize = "Fix the shapes of the inputs with arena.onnx.specialize"
+    standardize = "That operator is onnxruntime's own: import the model as it was without it"
+    for value in graph.input:
+        require(value.name, "an input", specialize)
+    for node in graph.node:
+        for attribute in node.attribute:
+            if attribute.HasField("g"):
+                _require_ranks(attribute.g)
+        advice = standardize if node.domain == _RUNTIME_DOMAIN else specialize
+        for name in filter(None, node.output):
+            require(name, f"from {node.op_type} {node.name!r}", advice)

@@ -7,12 +7,19 @@ from pathlib import Path
 
 import numpy as np
 
+import arena
+
 EXAMPLE = Path(__file__).parents[2] / "examples" / "iree_jit.py"
 
 
 @functools.cache
 def example():
     return runpy.run_path(str(EXAMPLE))
+
+
+def keep_weights(model, store):
+    for value in model.graph.initializers.values():
+        value.const_value = arena.onnx.BlobTensor(store.keep(value.const_value.blob))
 
 
 def in_iree(module, parameters, *inputs, flags=()):

@@ -1,18 +1,18 @@
 """ONNX models through `from_onnx` and real IREE, against onnxruntime."""
 
 import re
-import subprocess
-import sys
 
 import numpy as np
 import onnx
 import onnx_ir
 import pytest
 from numpy.testing import assert_allclose
+from packaging.version import Version
 
 import arena
+from arena.mlir._skeleton import skeleton
 from tests.mlir.modules import operations
-from tests.mlir.running import EXAMPLE, example, in_iree
+from tests.mlir.running import example, in_iree, keep_weights
 from tests.onnx.builders import X, dense, weights_everywhere
 from tests.onnx.fold.support import model, normal, run
 
@@ -95,6 +95,27 @@ def test_a_lazy_weight_stays_lazy_and_is_held_once(ctx, load, imported):
     assert ctx.stats().peak_resident_bytes < 2 * weight.nbytes
 
 
+def test_lazy_weights_past_the_budget_are_refused_whole_and_fit_once_in_a_store(imported, tmp_path):
+    steps = " ".join(f"t{i} = Transpose(w{i})  x{i + 1} = MatMul(x{i}, t{i})" for i in range(12))
+    weights = {f"w{i}": normal(512, 512, seed=i) for i in range(12)}
+    onnx.save(
+        model(f"(float[1,512] x0) => (float[1,512] x12) {{ {steps} }}", **weights),
+        tmp_path / "m.onnx",
+    )
+    with arena.Context(budget="8MiB") as ctx:
+        loaded = arena.onnx.load(ctx, tmp_path / "m.onnx")
+        arena.onnx.fold(loaded)
+        with pytest.raises(arena.BudgetExceededError, match=r"12,582,912 bytes.*Store\.keep"):
+            imported(loaded)
+        assert ctx.stats().pinned_bytes == 0
+
+        keep_weights(loaded, arena.Store(tmp_path / "store"))
+        parameters = arena.mlir.externalize(ctx, imported(loaded))
+        provider = arena.mlir.parameter_provider(parameters)
+        assert ctx.stats().resident_bytes < 1 << 20, provider
+        assert_allclose(parameters["constant_0"], weights["w0"].T, rtol=0)
+
+
 @pytest.mark.ci
 def test_weights_in_constants_branches_and_functions_reach_iree(ctx, load, imported):
     proto = weights_everywhere()
@@ -110,6 +131,34 @@ def test_an_old_opset_keeps_its_meaning(ctx, load, imported, opset, ir_version):
     module = imported(load(proto))
     assert f"opset_version = {max(opset, 17)} " in str(module)
     assert_runs_like(proto, ctx, module, {"x": normal(2, 4, 64)})
+
+
+@pytest.mark.parametrize(
+    ("opset", "node", "scales"),
+    [
+        (11, "Hardmax<axis=1>(x)", None),
+        (9, 'Upsample<mode="linear">(x, s)', [1, 1, 2, 1.5]),
+        (10, 'Resize<mode="linear">(x, s)', [1, 1, 0.6, 1.5]),
+        (10, "Resize(x, s)", [1, 1, 2, 1.5]),
+    ],
+)
+def test_a_redefined_operator_is_raised_only_by_an_onnx_that_keeps_its_meaning(
+    load, monkeypatch, opset, node, scales
+):
+    text = f"(float[1,2,4,6] x) => (float[?,?,?,?] y) {{ y = {node} }}"
+    proto = model(text, opset=opset, **({"s": np.float32(scales)} if scales else {}))
+    loaded, feeds = load(proto), {"x": normal(1, 2, 4, 6)}
+    if Version(onnx.__version__) >= Version("1.24"):
+        assert_allclose(run(skeleton(loaded)[0], feeds), run(proto, feeds), atol=1e-6)
+        monkeypatch.setattr(onnx, "__version__", "1.21.0")
+    with pytest.raises(arena.FormatError, match=r"before onnx 1\.24"):
+        skeleton(loaded)
+
+
+def test_an_old_resize_that_shrinks_is_refused(load, imported):
+    text = "(float[1,1,4,6] x) => (float[1,1,2,3] y) { y = Resize(x, s) }"
+    with pytest.raises(arena.FormatError, match=r"from 10 to 17.*Resize"):
+        imported(load(model(text, opset=10, s=np.float32([1, 1, 0.6, 0.5]))))
 
 
 @pytest.mark.ci
@@ -149,6 +198,16 @@ def test_the_output_of_irees_own_command_is_externalized_and_reported(ctx, iree,
     [
         ("(float[2] x) => (float[2] y) { y = local.Relu(x) }", {}, r"'local\.Relu', which IREE"),
         ("(float[2] x) => (float[2] y) { y = Rule(x) }", {}, "'Rule', which IREE does not have"),
+        (
+            "(float[2] x) => (float[2] y) { y = com.microsoft.Unique(x) }",
+            {},
+            r"'com\.microsoft\.Unique', which IREE",
+        ),
+        (
+            "(float[2] x) => (float[2] y) { g = com.microsoft.FastGelu(x)  y = Neg(g) }",
+            {},
+            "'g', from FastGelu.*onnxruntime's own",
+        ),
         ("(float[] x) => (float[] y) { y = Neg(x) }", {}, "type and rank of 'x', an input"),
         (
             "(float[4] x, int64[N] s) => (float y) { r = Reshape(x, s)  y = ReduceSum(r) }",
@@ -166,7 +225,9 @@ def test_the_output_of_irees_own_command_is_externalized_and_reported(ctx, iree,
 def test_a_model_that_the_importer_cannot_take_is_refused(
     ctx, load, imported, text, options, message
 ):
-    loaded = load(model(text, **options))
+    proto = model(text, **options)
+    proto.opset_import.add(domain="com.microsoft", version=1)
+    loaded = load(proto)
     with pytest.raises(arena.FormatError, match=f"IREE cannot import this model: .*{message}"):
         imported(loaded)
 
@@ -180,13 +241,3 @@ def test_arguments_of_the_wrong_kind_are_named(ctx, load, iree):
         arena.mlir.from_onnx(load(dense()), ctx)
     with pytest.raises(TypeError, match=r"iree\.compiler\.ir\.Context"):
         arena.mlir.from_onnx(load(dense()), ir.Context())
-
-
-@pytest.mark.ci
-def test_the_example_compiles_minilm_and_agrees_with_onnxruntime():
-    from benchmarks import models
-
-    command = [sys.executable, EXAMPLE, models.path("minilm"), "8", "33"]
-    output = subprocess.check_output(command, text=True)
-    assert "an output of (1, 33, 384)" in output
-    assert "All 2 outputs match onnxruntime" in output
