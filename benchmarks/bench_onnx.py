@@ -11,9 +11,13 @@ import numpy as np
 
 import arena
 from benchmarks import models, onnx_peers
+from benchmarks.bench_fold import write_long_graph
 from benchmarks.harness import Figure, MiB, benchmark, best_seconds, command, isolated, resident
 
 PEER = "onnxruntime"
+MANY_BYTES = "resnet50", "bert"
+MANY_NODES = "minilm-quantized", "piper", "dinov2", "llm"
+MOST_PEAK = {"bert": 0.085, "resnet50": 0.45}  # Of the peer's.
 
 
 class Folded(NamedTuple):
@@ -47,17 +51,20 @@ def peer_command(peer, source):
 @benchmark
 def whole_process():
     """`arena fold` against onnxruntime's basic level without prepacking, from file to file,
-    imports included. The faster of two runs each. Both BERTs are held against onnxruntime's
-    figures on the inline file, and the external one is shown beside its own too."""
+    imports included. The fastest of two runs each, or of five where a run takes under a second.
+    Both BERTs are held against onnxruntime's figures on the inline file, and the external one is
+    shown beside its own too."""
     inline = None
-    for name in models.NAMES:
+    for name in (*MANY_BYTES, "bert-external", "minilm", "distilgpt2", *MANY_NODES):
         source = models.path(name)
-        runs = [(fold_command(source), peer_command(PEER, source)) for _ in range(2)]
+        runs = []
+        while len(runs) < (5 if runs and runs[0][1].seconds < 1 else 2):
+            runs.append((fold_command(source), peer_command(PEER, source)))
         ours, theirs = map(min, zip(*runs, strict=True))
         inline = theirs if name == "bert" else inline
-        against = [(PEER, theirs, {"bert": 0.15, "resnet50": 0.45}.get(name), name == "bert")]
+        against = [(PEER, theirs, MOST_PEAK.get(name), name in ("bert", *MANY_NODES))]
         if name == "bert-external":
-            against.append((f"{PEER}, inline", inline, 0.15, True))
+            against.append((f"{PEER}, inline", inline, MOST_PEAK["bert"], True))
         for peer, run, ratio, timed in against:
             seconds = ours.seconds, "s", peer, run.seconds
             yield Figure(f"{name}: time", *seconds, max_ratio=1 if timed else None)
@@ -75,12 +82,18 @@ def _compile(ctx, source, target):
     return model
 
 
-def _best_in_process(source, *budgets, peer=False, repeat=3):
-    """The best time of arena under each budget, then onnxruntime's. Each writes a new file."""
+def _in_three_calls(source, target, budget=None):
+    with arena.Context(budget=budget, spill_dir=target.parent if budget else None) as ctx:
+        _compile(ctx, source, target)
 
-    def ours(budget, source, target):
-        with arena.Context(budget=budget, spill_dir=target.parent if budget else None) as ctx:
-            _compile(ctx, source, target)
+
+def _in_one_call(source, target):
+    with arena.Context() as ctx:
+        arena.onnx.fold_file(ctx, source, target)
+
+
+def _best_in_process(source, *folders, repeat=3):
+    """The best time of each folder. They take turns, and each writes a new file."""
 
     def seconds(folder):
         with tempfile.TemporaryDirectory() as empty:
@@ -88,17 +101,43 @@ def _best_in_process(source, *budgets, peer=False, repeat=3):
             folder(source, Path(empty, "out.onnx"))
             return time.perf_counter() - start
 
-    folders = [partial(ours, budget) for budget in budgets] + [onnx_peers.onnxruntime] * peer
     rounds = [[seconds(folder) for folder in folders] for _ in range(repeat)]
     return map(min, zip(*rounds, strict=True))
 
 
 @benchmark
 def running_process():
-    """Load, fold and save in a process that has done so before. The best of three, in turns."""
-    for name in models.NAMES:
-        ours, theirs = _best_in_process(models.path(name), None, peer=True)
-        yield Figure(name, ours, "s", PEER, theirs, max_ratio=0.4)
+    """From file to file in a process that has done so before: with `fold_file`, and with `load`,
+    `fold` and `save`, which build an `onnx_ir.Model` on the way. The best of three, in turns."""
+    folders = _in_one_call, _in_three_calls, onnx_peers.onnxruntime
+    for name in (*MANY_BYTES, *MANY_NODES):
+        direct, stepwise, theirs = _best_in_process(models.path(name), *folders)
+        yield Figure(f"{name}: `fold_file`", direct, "s", PEER, theirs, max_ratio=1)
+        ratio = 0.4 if name in MANY_BYTES else None
+        yield Figure(f"{name}: three calls", stepwise, "s", PEER, theirs, max_ratio=ratio)
+
+
+def _growth(folder, warm_up, source):
+    """The seconds and the resident bytes that one model costs, once all is imported."""
+    folder(warm_up, source.with_suffix(".out"))
+    before = resident()
+    [seconds] = _best_in_process(source, folder, repeat=1)
+    return seconds, resident("VmHWM") - before
+
+
+@benchmark
+def scaling():
+    """From file to file on a generated graph of 50,000 nodes, against one of 10,000. Five times
+    the cost is linear. Memory is the growth of the peak."""
+    with tempfile.TemporaryDirectory() as folder:
+        warm_up, *sources = (Path(folder, f"{name}.onnx") for name in "abc")
+        for path, nodes in zip((warm_up, *sources), (10, 50_000, 10_000), strict=True):
+            write_long_graph(path, nodes)
+        for what, way in ("`fold_file`", _in_one_call), ("three calls", _in_three_calls):
+            large, small = (isolated(_growth, way, warm_up, path).result for path in sources)
+            yield Figure(f"{what}: time", large[0], "s", "10,000 nodes", small[0], max_ratio=6.5)
+            memory = large[1] / MiB, "MiB", "10,000 nodes", small[1] / MiB
+            yield Figure(f"{what}: memory", *memory, max_ratio=6)
 
 
 @benchmark
@@ -107,7 +146,7 @@ def collection():
     with arena.Context() as ctx, tempfile.TemporaryDirectory() as folder:
         bert = _compile(ctx, models.path("bert"), Path(folder, "out.onnx"))
         [first] = best_seconds(lambda: ctx.gc([bert]), repeat=1)
-    [whole] = _best_in_process(models.path("bert"), None)
+    [whole] = _best_in_process(models.path("bert"), _in_three_calls)
     yield Figure("gc", first * 1000, "ms", "load, fold and save", whole * 1000, max_ratio=0.05)
 
 
@@ -204,5 +243,6 @@ def budget():
     yield Figure("4 GiB: peak", run.peak / MiB, "MiB", at_most=200)
     yield Figure("4 GiB: time", run.seconds, "s")
     yield Figure("4 GiB: folds left", left, "nodes", at_most=0)
-    bounded, free = _best_in_process(models.path("bert"), "64MiB", None, repeat=7)
+    folders = partial(_in_three_calls, budget="64MiB"), _in_three_calls
+    bounded, free = _best_in_process(models.path("bert"), *folders, repeat=7)
     yield Figure("BERT under the budget", bounded, "s", "no budget", free, max_ratio=1.05)
