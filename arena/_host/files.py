@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import errno
 import os
 import stat
@@ -25,6 +26,10 @@ Piece: TypeAlias = "bytes | bytearray | Blob"
 _WORTH_A_THREAD = 256 * 1024
 _MOST_LINKS = 41  # Linux gives up after 40.
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
+# Not os.posix_fallocate, which writes to every block where the file system cannot reserve them.
+_fallocate = getattr(ctypes.CDLL(None), "fallocate", None)
+_KEEP_SIZE = 1
 
 
 def protect_inputs(targets: Iterable[StrPath], inputs: Iterable[StrPath]) -> None:
@@ -206,6 +211,9 @@ def write_pieces(file: BinaryIO, pieces: Iterable[Piece], progress: Progress | N
         (large if size >= _WORTH_A_THREAD else small).append((piece, start + total))
         total += size
 
+    if large and _fallocate:
+        # ext4 then takes the bytes in two thirds of the time. If it fails, the writes will tell.
+        _fallocate(descriptor, _KEEP_SIZE, ctypes.c_int64(start), ctypes.c_int64(total))
     done_by_helper = done_here = 0
 
     def help_out() -> None:
