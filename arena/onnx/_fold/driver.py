@@ -125,6 +125,8 @@ def _run_passes(program: Program, evaluate: Evaluator, advance: Callable[[], Non
         for root in program.roots:
             Sweep(root, evaluate, advance).run()
         program.prune()
+        if not any(op.pending for body in program.bodies() for op in body.ops):
+            break
         again = False
         for body in program.bodies():
             for ops in expressions(body):

@@ -7,7 +7,6 @@ it is known to follow the node's opset. Both are imported only when a node needs
 
 from __future__ import annotations
 
-import hashlib
 import re
 import threading
 import warnings
@@ -16,6 +15,7 @@ from typing import Any
 
 import numpy as np
 import onnx
+from blake3 import blake3
 
 from arena._host import one_node
 from arena._host.folding import Refusal
@@ -134,7 +134,7 @@ def trusted_runtime(
         one_node.run(session, feeds)
     except one_node.errors():
         return None
-    digest = hashlib.sha256(onnxruntime.__version__.encode() + model.SerializeToString())
+    digest = blake3(onnxruntime.__version__.encode() + model.SerializeToString())
     for index, x in enumerate(sample):
         digest.update(b"" if x is None or index in cut else x.tobytes())
     return lambda given: one_node.run(session, _feeds(given))[0], digest.digest()

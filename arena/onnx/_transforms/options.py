@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import errno
-import hashlib
 import json
 import operator
 import os
@@ -13,6 +12,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
+from blake3 import blake3
 from numpy.typing import ArrayLike, NDArray
 
 from arena import FormatError
@@ -145,4 +145,4 @@ def _array(what: str, given: Any) -> NDArray[Any]:
 
 def _digest(array: NDArray[Any]) -> list[object]:
     content = repr(array.tolist()).encode() if array.dtype == object else array.tobytes()
-    return [array.dtype.name, array.shape, hashlib.sha256(content).hexdigest()]
+    return [array.dtype.name, array.shape, blake3(content).hexdigest()]
