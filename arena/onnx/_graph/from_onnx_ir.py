@@ -154,7 +154,7 @@ class _Reader:
         attrs: dict[str, Any] = {}
         kinds, bodies = [], []
         for name, attribute in node.attributes.items():
-            kind = attribute.type
+            kind: int = attribute.type
             if attribute.ref_attr_name is not None:
                 attrs[name] = Reference(attribute.ref_attr_name)
             elif kind in (_Kind.GRAPH, _Kind.GRAPHS):
@@ -173,7 +173,7 @@ class _Reader:
         op.attrs, op.bodies = attrs, bodies
         if node.device_configurations:
             specs = (spec for each in node.device_configurations for spec in each.sharding_specs)
-            program.sharded[op] = [spec.value and self._values.get(spec.value) for spec in specs]
+            program.sharded[op] = [self._values.get(s.value) if s.value else None for s in specs]
         is_constant = add_op(program, body, op, (*kinds,), keep_constant=self._keep_constant_nodes)
         if is_constant and "value" in attrs:
             op.result.tensor = node.attributes["value"].value
@@ -189,7 +189,7 @@ class _Reader:
         return kind, value
 
     def _data(self, tensor: ir.TensorProtocol) -> Data:
-        dtype, shape = Type(tensor.dtype), tensor.shape.numpy()
+        dtype, shape = Type(tensor.dtype), tuple(tensor.shape.numpy())
         if dtype == Type.STRING:
             texts = tensor.string_data() if hasattr(tensor, "string_data") else tensor.numpy().flat
             return encoded(np.array(list(texts), object)).reshape(shape)

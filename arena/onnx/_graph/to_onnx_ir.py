@@ -165,7 +165,7 @@ class Writer:
                 value.source = source
                 _declare(value)
         configurations = node.device_configurations
-        _connect(node, [value and value.source for value in op.inputs])
+        _connect(node, [value.source if value else None for value in op.inputs])
         if configurations:
             shards = iter(self._program.shards(op))
             node.device_configurations = tuple(_resharded(c, shards) for c in configurations)

@@ -65,7 +65,7 @@ class _Writer:
     def _write_graph(self, body: Body, graph: onnx.GraphProto) -> None:
         """Bring a copy of the body's old graph up to date."""
         for field in "initializer", "input", "quantization_annotation":
-            graph.ClearField(field)  # type: ignore[arg-type]
+            graph.ClearField(field)
         stored = body.constants if body.has_initializers else []
         for value in (*body.overridable.values(), *stored):
             self._write_tensor(value, graph.initializer.add())

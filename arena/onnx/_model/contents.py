@@ -51,7 +51,8 @@ def context_of(model: ir.Model) -> arena.Context:
         return origin.context
     for tensor in tensors_of(model):
         if isinstance(tensor, BlobTensor):
-            return tensor.blob.context
+            context: arena.Context = tensor.blob.context
+            return context
     raise ValueError("this model belongs to no context: open it with arena.onnx.load(ctx, path)")
 
 

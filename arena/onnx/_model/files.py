@@ -61,14 +61,14 @@ def _source(ctx: arena.Context, given: object) -> AbstractContextManager[Source]
 
 def _copy_into(ctx: arena.Context, given: ir.Model) -> ir.Model:
     @functools.cache
-    def folder(path: StrPath) -> Source:
+    def folder(path: str) -> Source:
         return Source(ctx, Path(path, "model.onnx"))
 
     def held(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
         if tensor.dtype == ir.DataType.STRING:
             return tensor
         if isinstance(tensor, ir.ExternalTensor):
-            return _tensor(folder(tensor.base_dir), ir.serde.serialize_tensor(tensor))
+            return _tensor(folder(os.fspath(tensor.base_dir)), ir.serde.serialize_tensor(tensor))
         return BlobTensor(
             blob_of(ctx, tensor),
             name=tensor.name,
