@@ -131,7 +131,10 @@ def fill(folder, count):
     resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
     ctx, store = arena.Context(), arena.Store(folder)
     blobs = {f"layer.{number}": ctx.put(np.full(16, number, "f4")) for number in range(count)}
-    save, load = timed(store.save, "many", blobs), timed(store.load, ctx, "many")
+    save, loaded = timed(store.save, "many", blobs), {}
+    load = timed(lambda: loaded.update(store.load(ctx, "many")))
+    views = [blob.numpy() for blob in loaded.values()]
+    assert [view[0] for view in views] == list(range(count))
     return save, load, len(os.listdir("/proc/self/fd"))
 
 
@@ -146,12 +149,14 @@ def many():
             folder = Path(name, str(count))
             save, load, descriptors = isolated(fill, folder, count).result
             if count == 100_000:
-                yield Figure("Descriptors, with all of them loaded", descriptors, "", at_most=256)
+                yield Figure("Descriptors, with a view of each", descriptors, "", at_most=256)
             (opening,) = best_seconds(lambda at=folder: arena.Store(at, "1GiB"), repeat=50)
             store = arena.Store(folder)
             (hit,) = best_seconds(lambda store=store: store.keep(blob), repeat=50)
             (gc,) = best_seconds(store.gc, repeat=3)
-            times.append([opening, hit, gc, save, load])
-    targets = {"Opening": 1.5, "A hit": 1.5, "`gc`": 15, "`save`": None, "`load`": None}
+            store.remove("many")
+            times.append([opening, hit, gc, timed(store.gc), save, load])
+    targets = {"Opening": 1.5, "A hit": 1.5, "`gc` that keeps them": 15}
+    targets |= dict.fromkeys(["`gc` that removes them", "`save`", "`load`"])
     for (what, most), large, small in zip(targets.items(), *times, strict=True):
         yield Figure(what, large * 1e3, "ms", "with 10,000", small * 1e3, max_ratio=most)

@@ -7,6 +7,7 @@ from typing import Any
 
 from arena import BudgetExceededError, Collection, FormatError
 from arena._host.syncing import sync
+from arena._host.waiting import overlap
 from arena.store import _locks
 from arena.store._digests import digest_in, identity
 from arena.store._folder import Folder, sizes_in
@@ -32,8 +33,8 @@ class _Keepers:
 def _remove(folder: Folder, files: Iterable[str]) -> None:
     # The removal of a name must be durable first, or a power cut could bring it back empty.
     sync(folder.names.folder)
-    for file in files:
-        _locks.remove(folder.path_of(file))
+    # Where the disk is told of each freed block, every unlink waits for it.
+    overlap(_locks.remove, list(map(folder.path_of, files)))
 
 
 def collect(folder: Folder) -> Collection:

@@ -128,8 +128,9 @@ def test_wrong_arguments_are_refused(ctx, store):
     assert (store.names(), counts(store)) == ([], (0, 0))
 
 
-@pytest.mark.parametrize("count", [600, pytest.param(100_000, marks=pytest.mark.ci)])
-def test_many_tensors_need_neither_a_descriptor_nor_a_mapping_each(folder, count):
+def test_many_tensors_need_neither_a_descriptor_nor_a_mapping_each(folder):
+    count = 600
+
     def work():
         most = len(os.listdir("/proc/self/fd")) + 32
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
@@ -146,3 +147,4 @@ def test_many_tensors_need_neither_a_descriptor_nor_a_mapping_each(folder, count
         return store.gc().freed_blobs
 
     assert elsewhere(work) == count + 1
+    assert files(folder) == []

@@ -17,6 +17,9 @@ from tests.core.support import run_python
 from tests.store.support import SIZE, files, has, mapped, weight
 
 FAULTS = ["an error", "a full disk", "a kill"]
+# The first call to strike, and the stride to the next.
+SOME_CALLS = (20, 41)
+ALL_CALLS = [pytest.param((first, 6), marks=pytest.mark.ci) for first in range(6)]
 LIMIT = 3 * SIZE
 # What is called, and the names that the store has after it.
 STEPS = [
@@ -64,7 +67,7 @@ def check(folder, ctx, blobs, done):
     assert os.listdir(folder / "work") == []
 
 
-def try_each_call(fault, stride):
+def try_each_call(fault, first, stride):
     """Runs in a process that has preloaded faults.c, and prints how many calls there are."""
     arm, ctx, folder = ctypes.CDLL(None).arm, arena.Context(), Path("store")
     blobs = [mapped(ctx, f"w{number}", weight(number)) for number in range(4)]
@@ -72,7 +75,7 @@ def try_each_call(fault, stride):
     arm(-1, 0)
     take_steps(Path("undisturbed"), ctx, blobs, done)
     calls = arm(-1, 0)
-    for call in range(fault % stride, calls - 3, stride):
+    for call in range(first, calls - 3, stride):
         done[0] = 0
         if not (pid := os.fork()):
             status = 0
@@ -99,17 +102,15 @@ def try_each_call(fault, stride):
 def library(tmp_path_factory):
     path = tmp_path_factory.mktemp("faults") / "faults.so"
     flags = ["-Wall", "-Wextra", "-Werror", "-shared", "-fPIC"]
-    subprocess.run(
-        ["cc", *flags, Path(__file__).with_suffix(".c").with_stem("faults"), "-ldl", "-o", path],
-        check=True,
-    )
+    source = Path(__file__).with_name("faults.c")
+    subprocess.run(["cc", *flags, source, "-ldl", "-o", path], check=True)
     return path
 
 
-@pytest.mark.parametrize("stride", [41, pytest.param(1, marks=pytest.mark.ci)])
+@pytest.mark.parametrize("calls", [SOME_CALLS, *ALL_CALLS], ids=str)
 @pytest.mark.parametrize("fault", FAULTS)
-def test_the_store_opens_verifies_and_has_every_name_after(library, tmp_path, fault, stride):
-    code = f"from {__name__} import *; try_each_call({FAULTS.index(fault)}, {stride})"
+def test_the_store_opens_verifies_and_has_every_name_after(library, tmp_path, fault, calls):
+    code = f"from {__name__} import *; try_each_call({FAULTS.index(fault)}, *{calls})"
     result = run_python(code, cwd=tmp_path, env=os.environ | {"LD_PRELOAD": str(library)})
     assert result.returncode == 0, result.stderr
     assert int(result.stdout) > 100
