@@ -38,13 +38,23 @@ def protect_inputs(targets: Iterable[StrPath], inputs: Iterable[StrPath]) -> Non
     Any spelling of a path counts, and so does each link on the way to an input. Another link to
     an input may be replaced, since what it points to stays.
     """
+    if loss := next(_losses(targets, inputs), None):
+        target, source = loss
+        what = "part of the input" if target == source else f"the input's file {source}"
+        raise ValueError(f"{target} is {what}, and would be lost. Choose another name.")
+
+
+def is_among(target: StrPath, inputs: Iterable[StrPath]) -> bool:
+    """Whether to replace or remove `target` would take one of the inputs away."""
+    return any(_losses([target], inputs))
+
+
+def _losses(targets: Iterable[StrPath], inputs: Iterable[StrPath]) -> Iterator[tuple[str, str]]:
     replaced = {entry: target for target in targets if (entry := _entry(os.fspath(target)))}
     for source in inputs if replaced else ():
         for step in _links_and_end(os.fspath(source)):
             if (entry := _entry(step)) in replaced:
-                target, name = os.fspath(replaced[entry]), os.fspath(source)
-                what = "part of the input" if target == name else f"the input's file {name}"
-                raise ValueError(f"{target} is {what}, and would be lost. Choose another name.")
+                yield os.fspath(replaced[entry]), os.fspath(source)
 
 
 def _entry(path: str) -> tuple[int, ...] | None:

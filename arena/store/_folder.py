@@ -5,8 +5,8 @@ import os
 import re
 import stat
 import weakref
-from collections.abc import Iterable
-from contextlib import AbstractContextManager, suppress
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 
 from arena import FormatError
@@ -47,10 +47,18 @@ class Folder:
     def locked(self) -> AbstractContextManager[None]:
         return _locks.locked(self.path)
 
-    def workspace(self, name: str | None = None) -> AbstractContextManager[Path]:
+    @contextmanager
+    def workspace(self, name: str | None = None) -> Iterator[Path]:
+        """A folder for drafts. An error that names no file, as from a full disk, gets the store."""
         if not os.path.lexists(self.work):
             os.mkdir(self.work, 0o700)  # For the error: this is a read-only copy without it.
-        return _locks.workspace(self.work, name)
+        try:
+            with _locks.workspace(self.work, name) as folder:
+                yield folder
+        except OSError as error:
+            if error.errno and error.filename is None:
+                error.filename = self.path
+            raise
 
     def restore(self) -> None:
         """Make the folders again if someone has emptied the cache while it was open."""

@@ -207,16 +207,11 @@ class Entries:
             self.misses += len(wanted)
         _locks.clear_ownerless(self.store.work)
         unsynced: dict[str, str] = {}
-        try:
-            written = [
-                _write(each, Draft(workspace, f"draft-{number}{each.suffix}"), unsynced)
-                for number, each in enumerate(wanted)
-            ]
-            sync_all(list(unsynced.values()))
-        except OSError as error:
-            if error.errno and error.filename is None:
-                error.filename = self.store.path
-            raise
+        written = [
+            _write(each, Draft(workspace, f"draft-{number}{each.suffix}"), unsynced)
+            for number, each in enumerate(wanted)
+        ]
+        sync_all(list(unsynced.values()))
         with self.store.locked():
             statuses = self._publish(written, hold)
         outwait(max(status.st_ctime_ns for status in statuses.values()), workspace)

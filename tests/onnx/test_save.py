@@ -211,6 +211,26 @@ def test_a_save_killed_at_any_step_leaves_the_old_model_or_the_new(ctx, tmp_path
     assert (seen[0], seen[-1]) == ("old", "new")
 
 
+@both_layouts
+def test_any_later_save_clears_a_killed_ones_copy_unless_its_input_needs_it(
+    ctx, tmp_path, external
+):
+    copy = tmp_path / "m.onnx.data.0123abcd.tmp"
+    renamed = write(dense(), tmp_path / "renamed.onnx", copy.name)
+    path, *_ = save(load(ctx, renamed), tmp_path / "m.onnx", external_data=external)
+    assert_array_equal(run(renamed), run(dense()))
+    renamed.unlink()
+    save(load(ctx, path), path, external_data=external)
+    assert not copy.exists()
+
+
+def test_a_link_to_the_input_is_another_model_and_may_not_take_its_data(ctx, tmp_path):
+    source = write(dense(), tmp_path / "in.onnx", "link.onnx.data")
+    (tmp_path / "link.onnx").symlink_to(source)
+    with pytest.raises(ValueError, match="is part of the model"):
+        save(load(ctx, source), tmp_path / "link.onnx")
+
+
 @pytest.mark.parametrize("failing", range(4))
 def test_a_failed_rename_brings_back_the_old_files(ctx, tmp_path, monkeypatch, failing):
     path, model = old_and_new(ctx, tmp_path, external=True)

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import onnx
 
-from arena._host.files import Piece, Progress, StrPath, protect_inputs, replacing, write_pieces
+from arena._host.files import Piece, Progress, StrPath, is_among, replacing, write_pieces
 from arena.onnx._io import wire
 from arena.onnx._io.message import Serialized, Weight, embed, walk
 
@@ -39,28 +39,22 @@ def write(
     inline_size = proto.ByteSize() + sum(weight.nbytes + _INLINE_OVERHEAD for weight in weights)
     if external_data is None:
         external_data = inline_size > wire.MAX_SIZE or len(sources) > 1
-    if external_data:
-        data_path = Path(f"{path}.data")
-        _spare_source(sources, path, data_path)
-        _save_external(proto, weights, path, data_path, progress)
-        return path, data_path
-    if inline_size > wire.MAX_SIZE:
+    if not external_data and inline_size > wire.MAX_SIZE:
         raise ValueError(f"{path}: the model is over 2 GiB, so it needs external data")
-    _spare_source(sources, path, path)
-    with replacing(path) as (file,):
-        write_pieces(file, _inline_pieces(proto, weights), progress)
-    return (path,)
-
-
-def _spare_source(sources: Sequence[Path], path: Path, data_path: Path) -> None:
-    """Refuse to replace a file of the model that was loaded, unless that model is replaced too."""
-    if sources and sources[0].exists() and sources[0].resolve() != path.resolve():
-        for file in path, data_path:
-            try:
-                protect_inputs([file], sources)
-            except ValueError:
-                advice = "Choose another name."
-                raise ValueError(f"{file} is part of the model {sources[0]}. {advice}") from None
+    data_path = Path(f"{path}.data")
+    targets = (path, data_path) if external_data else (path,)
+    # The model that was loaded keeps its files, unless it is the one that is replaced.
+    spared = sources if sources and sources[0].exists() and not is_among(path, sources[:1]) else ()
+    for target in targets:
+        if is_among(target, spared):
+            raise ValueError(f"{target} is part of the model {sources[0]}. Choose another name.")
+    if external_data:
+        _save_external(proto, weights, path, data_path, progress)
+    else:
+        with replacing(path) as (file,):
+            write_pieces(file, _inline_pieces(proto, weights), progress)
+    _remove_bridges(data_path, spared)
+    return targets
 
 
 def _inline_pieces(proto: onnx.ModelProto, weights: list[Weight]) -> list[Piece]:
@@ -142,11 +136,15 @@ def _save_external(
         shutil.copyfileobj(data, copy, 1 << 20)
         graph_over_copy.write(graph_over(bridge))
         graph.write(graph_over(data_path))
-    # Also those of saves that were killed: the model refers to none of them any more.
+
+
+def _remove_bridges(data_path: Path, spared: Sequence[Path]) -> None:
+    """Also those of saves that were killed: the new model refers to none of them."""
     bridges = re.compile(re.escape(data_path.name) + r"\.[0-9a-f]{8}\.tmp")
     with contextlib.suppress(OSError):
-        for name in filter(bridges.fullmatch, os.listdir(path.parent)):
-            path.with_name(name).unlink()
+        for name in filter(bridges.fullmatch, os.listdir(data_path.parent)):
+            if not is_among(bridge := data_path.with_name(name), spared):
+                bridge.unlink()
 
 
 def _lay_out(
@@ -154,7 +152,7 @@ def _lay_out(
 ) -> tuple[list[Piece], list[tuple[Weight, int]]]:
     """The data file's pieces and each weight's offset. The others are embedded in `proto`."""
     # In a function, onnx looks for external data only in the attributes of nodes.
-    inline = set()
+    inline: set[int] = set()
     for message in (message for function in proto.functions for message in walk(function)):
         if type(message) is onnx.GraphProto:
             inline.update(map(id, message.initializer))
