@@ -42,6 +42,8 @@ class Holds:
         self._slots: list[bytes] = []
         self._free: list[int] = []
         self._table: _Lock | None = None
+        self._unwritten: list[int] = []
+        """Slots whose release the table could not take. The next write tries them again."""
         self._everything: _Lock | None = None
         self._for_child: _Lock | None = None
         with _locks.no_fork:
@@ -58,7 +60,7 @@ class Holds:
             self._slots[added[-1]] = digest
         try:
             if self._table and _locks.is_at(self._table.descriptor, self._table.path):
-                self._record(self._table, added)
+                self._record(self._table, [*added, *self._take_unwritten()])
             else:
                 self._adopt(self._copy())
         except OSError:
@@ -74,8 +76,10 @@ class Holds:
         for slot in slots:
             self._slots[slot] = _FREE
         if (table := self._table) and table.owner == os.getpid():
-            with suppress(OSError):  # To hold too much is safe.
+            try:
                 self._record(table, slots)
+            except OSError:  # To hold too much for a while is safe.
+                self._unwritten += slots
         self._free += slots
         if len(self._free) == len(self._slots):
             self._everything = None
@@ -83,6 +87,9 @@ class Holds:
     def holders(self) -> list[Holder]:
         held: list[Holder] = []
         for path in _locks.clear_ownerless(self._tables):
+            if self._table and path == self._table.path:
+                held.append((os.getpid(), set(self._slots)))
+                continue
             with suppress(FileNotFoundError, IsADirectoryError):
                 table = Path(path).read_bytes()
                 starts = range(DIGEST_SIZE, len(table), DIGEST_SIZE)
@@ -100,9 +107,14 @@ class Holds:
                 self._hold_everything()
         return held
 
+    def _take_unwritten(self) -> list[int]:
+        return [self._unwritten.pop() for _ in range(len(self._unwritten))]
+
     def _record(self, table: _Lock, slots: list[int]) -> None:
         """Write each run of neighbours at once. The slots in between are other threads'."""
-        for _, run in itertools.groupby(enumerate(sorted(slots)), lambda pair: pair[1] - pair[0]):
+        for _, run in itertools.groupby(
+            enumerate(sorted({*slots})), lambda pair: pair[1] - pair[0]
+        ):
             neighbours = [slot for _, slot in run]
             _write(table, b"".join(map(self._slots.__getitem__, neighbours)), neighbours[0])
 

@@ -1,5 +1,6 @@
 """The six rules of docs/store.md."""
 
+import errno
 import os
 import shutil
 import tempfile
@@ -324,6 +325,24 @@ def test_6_each_loaded_blob_has_a_hold_of_its_own(ctx, store, folder):
     ctx.gc(lazy)
     assert store.gc().freed_blobs == 1
     assert has(lazy, weight(0).T)
+
+
+def test_6_a_hold_ends_though_the_disk_refused_to_record_that(ctx, store, folder, monkeypatch):
+    def refuse(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    def release_three():
+        for number in range(3):
+            store.keep(ctx.put(weight(number)))
+        with monkeypatch.context() as patch:
+            patch.setattr(os, "pwrite", refuse)
+            ctx.gc([])
+
+    release_three()
+    assert store.gc().freed_blobs == 3
+    release_three()
+    store.keep(ctx.put(weight(3)))
+    assert elsewhere(lambda: Store(folder).gc().freed_blobs) == 3
 
 
 def test_6_a_hold_ends_with_its_process(ctx, store, folder):
