@@ -65,8 +65,8 @@ class Builder:
         model, jobs = self._model, []
         if not self._request.is_portable:
             # What onnxruntime rejects here, a session with a custom operator's library may run.
-            with suppress(Rejected):
-                model = optimize(model, weights.root, draft.folder, weights.stage_made)
+            with suppress(Rejected), weights.lent():
+                model = optimize(model, draft.folder, weights.stage_made)
                 jobs = packing.jobs(model)
         packed = [
             pair for job in self._progress.counting(PACKING, jobs) for pair in weights.pack(job)

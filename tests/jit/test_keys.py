@@ -11,8 +11,8 @@ import pytest
 import arena
 from arena.jit import Loader, _request, _weights
 from tests.core.support import run_python
-from tests.jit.support import assert_runs_like, graph_of, layers, weight_files, write_adapter
-from tests.onnx.builders import tensor, weights, write
+from tests.jit.support import assert_runs_like, graph_of, layers, node, weight_files, write_adapter
+from tests.onnx.builders import model_of, tensor, weights, write
 
 
 @pytest.fixture
@@ -216,3 +216,18 @@ def test_the_default_store_is_in_the_users_cache_folder(model, tmp_path, monkeyp
         variant = loader.compile(model)
     assert variant.path.is_relative_to(tmp_path / "cache") and loader.store.limit == 8 << 30
     assert_runs_like(variant.session(), model)
+
+
+@pytest.mark.parametrize("how", ["renamed over", "overwritten"])
+def test_a_model_that_changes_while_it_is_packed_spoils_no_weight(loader, tmp_path, how):
+    def model(seed):
+        return model_of([node("MatMul", ["x", "w"], ["y"])], [tensor("w", weights(seed, (64, 99)))])
+
+    def change(done, total):
+        if done == 500:
+            write(model(1), path if how == "overwritten" else path.with_name("new")).replace(path)
+
+    path = write(model(0), tmp_path / "m.onnx")
+    with pytest.raises(arena.FormatError, match="after"):
+        loader.compile(path, name="torn", progress=change)
+    assert_runs_like(loader.compile(write(model(0), path)).session(), model(0))

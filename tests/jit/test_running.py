@@ -1,6 +1,7 @@
 """A variant computes what the model does, as onnxruntime would, over mapped weights."""
 
 import json
+import os
 from collections import Counter
 
 import numpy as np
@@ -115,10 +116,10 @@ def test_packed_bytes_are_aligned_whatever_the_size(loader, tmp_path, side, bits
     assert_runs_like(variant.session(), path)
 
 
-def one_weight_two_kernels():
+def one_weight_two_kernels(side=1024):
     nodes = [node("MatMul", ["x", "w"], ["a"]), node("Gemm", ["a", "w"], ["y"], transB=1)]
-    shape = ["batch", 1024]
-    constants = [tensor("w", weights(0, (1024, 1024)))]
+    shape = ["batch", side]
+    constants = [tensor("w", weights(0, (side, side)))]
     return model_of(nodes, constants, [value("x", shape)], [value("y", shape)])
 
 
@@ -215,3 +216,29 @@ def test_the_command_prints_the_path(model, tmp_path, capsys):
     assert onnxruntime.InferenceSession(path).get_inputs()[0].shape == [4, 80]
     assert main([*command, "--json"]) == 0
     assert json.loads(capsys.readouterr().out).items() >= {"path": path, "cached": True}.items()
+
+
+def test_a_weight_and_its_first_rows_stay_two_weights(loader, tmp_path):
+    nodes = [
+        node("Slice", ["w", "start", "end"], ["top"]),
+        node("MatMul", ["x", "w"], ["a"]),
+        node("MatMul", ["a", "top"], ["y"]),
+    ]
+    constants = [tensor("w", weights(0, (160, 80))), tensor("start", [0]), tensor("end", [80])]
+    model = model_of(nodes, constants, [value("x", ["batch", 160])], [value("y", ["batch", 80])])
+    policy = arena.FoldPolicy(force={"Slice"})
+    variant = loader.compile(write(model, tmp_path / "m.onnx"), policy=policy)
+    assert [each.op_type for each in graph_of(variant).node] == ["MatMul", "MatMul"]
+    assert_runs_like(variant.session(), model)
+
+
+@pytest.mark.parametrize("name", ["plain", "linked", "hard link", "\udcff", "a b\n'é"])
+def test_weights_are_packed_wherever_the_model_lies(loader, tmp_path, name):
+    folder = tmp_path / name
+    folder.mkdir()
+    path = write(one_weight_two_kernels(80), tmp_path / "m.onnx")
+    link = {"linked": os.symlink, "hard link": os.link}.get(name, os.rename)
+    link(path, folder / "m.onnx")
+    variant = loader.compile(folder / "m.onnx")
+    assert b"prepacked_1" in variant.path.read_bytes()
+    assert_runs_like(variant.session(), one_weight_two_kernels(80))

@@ -16,10 +16,8 @@ _BLOCKED = "com.microsoft.nchwc"  # The domain of the layout that convolutions r
 _WIDEST_BLOCK = 16  # Channels.
 
 
-def optimize(
-    model: ModelProto, root: Path, scratch: Path, take: Callable[[TensorProto], None]
-) -> ModelProto:
-    """`model` as onnxruntime would run it on this CPU. Locations are relative to `root`.
+def optimize(model: ModelProto, scratch: Path, take: Callable[[TensorProto], None]) -> ModelProto:
+    """`model` as onnxruntime would run it on this CPU.
 
     A weight that stays as it is keeps its location, and is not read. One that the optimiser makes
     comes in its message, and `take(tensor)` may move it out before the next segment's are made.
@@ -27,7 +25,7 @@ def optimize(
 
     def run(piece: ModelProto) -> ModelProto:
         settings = {"session.disable_prepacking": "1"}
-        result = resave(piece, root, scratch / "optimized.onnx", optimize=True, settings=settings)
+        result = resave(piece, scratch / "optimized.onnx", optimize=True, settings=settings)
         for tensor in initializers(result):
             take(tensor)
         # A message frees no memory until it goes as a whole.

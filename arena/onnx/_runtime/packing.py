@@ -97,7 +97,7 @@ def _types(reader: Reader) -> list[int]:
     return [types[letter] for letter in letters]
 
 
-def pack(job: Job, root: Path, target: Path) -> dict[str, dict[str, str]]:
+def pack(job: Job, target: Path) -> dict[str, dict[str, str]]:
     """Write the job's weights and their packed forms to `target`.
 
     Gives each external tensor's fields, less the location. Raises `Rejected` if no kernel fits.
@@ -109,9 +109,7 @@ def pack(job: Job, root: Path, target: Path) -> dict[str, dict[str, str]]:
         "session.optimized_model_external_initializers_min_size_in_bytes": str(smallest),
         "session.save_external_prepacked_constant_initializers": "1",
     }
-    saved = resave(
-        job.model, root, target.with_name("pack.onnx"), optimize=False, settings=settings
-    )
+    saved = resave(job.model, target.with_name("pack.onnx"), optimize=False, settings=settings)
     spans = {t.name: _spans(t) for t in saved.graph.initializer if t.name in external}
     every = [span for tensor in spans.values() for run in tensor.values() for span in run]
     if max(span.offset + span.length for span in every) > target.stat().st_size:

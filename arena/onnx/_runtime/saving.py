@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import errno
+import os
 from pathlib import Path
 
 import onnx
@@ -18,19 +19,22 @@ class Rejected(Exception):
     """onnxruntime cannot load the model as it is: it may need a custom operator, say."""
 
 
+def location_of(path: str | Path) -> str:
+    """How a model that goes to `resave` names a file. A location may not be absolute."""
+    return os.path.realpath(path).lstrip("/")
+
+
 def resave(
-    model: onnx.ModelProto, root: Path, target: Path, *, optimize: bool, settings: dict[str, str]
+    model: onnx.ModelProto, target: Path, *, optimize: bool, settings: dict[str, str]
 ) -> onnx.ModelProto:
-    """The model that onnxruntime wrote to `target`. Locations in `model` are relative to `root`."""
+    """The model that onnxruntime wrote to `target`. Locations in `model` come from `location_of`."""
     options = onnxruntime.SessionOptions()
     options.log_severity_level = _FATAL
     options.intra_op_num_threads = 1
     options.enable_cpu_mem_arena = False
     if not optimize:
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    options.add_session_config_entry(
-        "session.model_external_initializers_file_folder_path", str(root)
-    )
+    options.add_session_config_entry("session.model_external_initializers_file_folder_path", "/")
     for key, value in settings.items():
         options.add_session_config_entry(key, value)
 
