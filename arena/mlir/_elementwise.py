@@ -247,6 +247,8 @@ RULES: dict[str, Rule] = {
         sqrt=np.sqrt,
         subtract=np.subtract,
     ),
+    **_rules("chlo", as_float, erf=in_libm("erf"), erfc=in_libm("erfc")),
+    "chlo.square": _rule(as_typed, lambda x: x * x),
     "stablehlo.count_leading_zeros": _rule(_identity, _numbers.leading_zeros),
     "stablehlo.popcnt": _rule(as_unsigned, np.bitwise_count),
     "stablehlo.shift_left": _shift(as_unsigned, np.left_shift),

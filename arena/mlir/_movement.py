@@ -38,6 +38,15 @@ def _slice(step: Step) -> Blob:
     return step.whole()[tuple(map(slice, *bounds))]
 
 
+def _dynamic_slice(step: Step) -> Blob:
+    """A start is clamped so that the slice lies inside its operand."""
+    source, slices = step.whole(), []
+    for index, size, extent in zip(step.operands[1:], step.result.shape, source.shape, strict=True):
+        start = min(max(index.numpy().item(), 0), extent - size)
+        slices.append(slice(start, start + size))
+    return source[tuple(slices)]
+
+
 def _reverse(step: Step) -> Blob:
     axes = list(step.attribute("dimensions"))
     rank = len(step.result.shape)
@@ -93,6 +102,7 @@ RULES: dict[str, Rule] = {
     "linalg.transpose": _transpose,
     "stablehlo.bitcast_convert": _bitcast,
     "stablehlo.broadcast_in_dim": _broadcast_in_dim,
+    "stablehlo.dynamic_slice": _dynamic_slice,
     "stablehlo.iota": _iota,
     "stablehlo.reshape": _reshape,
     "stablehlo.reverse": _reverse,

@@ -40,6 +40,7 @@ def _require_convertible(node: ir.Node, opset: int) -> None:
         raise FormatError(f"before onnx 1.24, that changes the meaning of {node.op_type}")
     if node.op_type == "Resize" and node.attributes.get_string("mode", "nearest") == "nearest":
         # onnxruntime rounds up along an axis that shrinks, and the converter always rounds down.
-        scales = node.inputs[1] and ir.convenience.get_const_tensor(node.inputs[1])
+        operand = node.inputs[-1]
+        scales = None if operand is None else ir.convenience.get_const_tensor(operand)
         if scales is None or scales.numpy().min() < 1:
             raise FormatError(f"Resize {node.name!r} may shrink, and would pick other elements")

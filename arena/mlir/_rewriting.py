@@ -10,6 +10,7 @@ from arena.mlir._holders import VALUE_NAMES
 
 _CONSTANTS = {
     "arith": "arith.constant",
+    "chlo": "stablehlo.constant",
     "math": "arith.constant",
     "stablehlo": "stablehlo.constant",
     "tosa": "tosa.const",

@@ -128,19 +128,22 @@ def through_arena(ctx, function, x, policy=None):
         "w[:, np.array([7, 7, 99, 0])]",
         "w / jnp.linalg.norm(w, axis=0) - w.mean(1, keepdims=True)",
         "jnp.round(w / jnp.abs(w).max(0) * 127).astype('int8')",
+        "(w - w.mean(0)) * jax.lax.rsqrt(w.var(0) + 1e-5)",
+        "jax.lax.erf(w) - jax.lax.erfc(w)",
+        "jax.lax.dynamic_slice(w, (0, 3), (64, 9))",
         "jnp.tril(w).astype('bfloat16')",
         "jnp.where(w > 0, w, 0)",
         "w > 0",
     ],
 )
 def test_xla_runs_a_jax_module_whose_weights_were_folded(ctx, prepare):
+    import jax
     import jax.numpy as jnp
 
     def function(x):
         arrays = {"w": normal(64, 48), "a": normal(64, 8), "b": normal(8, 48)}
-        return x @ eval(
-            prepare, {"jnp": jnp, "np": np} | {n: jnp.array(v) for n, v in arrays.items()}
-        )
+        weights = {name: jnp.array(array) for name, array in arrays.items()}
+        return x @ eval(prepare, {"jax": jax, "jnp": jnp, "np": np} | weights)
 
     module, report, weights = through_arena(ctx, function, normal(2, 64))
     assert report.left == []

@@ -43,6 +43,11 @@ def test_pad(compare, low, high, interior, shape):
     compare(text, shape, numbers(3, 4), np.float32(-0.0))
 
 
+@pytest.mark.parametrize("starts", [(1, 1), (-3, 9)])
+def test_dynamic_slice(compare, starts):
+    compare("dynamic_slice %a, %b, %c, sizes = [2, 2]", "2x2", numbers(3, 4), *np.int32(starts))
+
+
 def gather(axis, offsets, vector_axis, sizes):
     dimensions = (
         f"offset_dims = {offsets}, collapsed_slice_dims = [{axis}], "
