@@ -6,11 +6,12 @@ from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
 import numpy as np
+from blake3 import blake3
 
 from arena import Blob
-from arena._host.recipes import content_digest
+from arena._host.recipes import content_digest, peek
 
-_SAMPLE_ELEMENTS = 1024
+_SAMPLE_BYTES = 4096
 _WORTH_SAMPLING = 16 * 1024  # Bytes. A smaller blob is read in the time that a sample takes.
 
 
@@ -50,15 +51,8 @@ def _dtype_and_shape(blob: Blob) -> Hashable:
 def _sample(blob: Blob) -> bytes:
     """A digest of a few neighbours in the middle, since the first rows are often padding."""
     if blob.nbytes < _WORTH_SAMPLING:
-        return content_digest(blob)
-    window: list[slice] = []
-    wanted = _SAMPLE_ELEMENTS
-    for length in reversed(blob.shape):
-        taken = min(length, wanted)
-        wanted //= taken
-        window.insert(0, slice((length - taken) // 2, (length + taken) // 2))
-    with blob.context.speculate():
-        return content_digest(blob[tuple(window)])
+        return blake3(peek(blob, 0, blob.nbytes)).digest()
+    return blake3(peek(blob, blob.nbytes // 2, _SAMPLE_BYTES)).digest()
 
 
 def _differ(first: Blob, second: Blob, answer: Callable[[Blob], Any]) -> bool:

@@ -1,6 +1,5 @@
 """What hosts may know of recipes: their keys, their sources, and how to add an operation."""
 
-import hashlib
 from collections.abc import Callable
 from typing import Literal, NamedTuple
 
@@ -8,20 +7,34 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from arena import Blob, Context
+from arena._heap import native
 from arena._heap.arguments import as_dtype, as_shape
 from arena._heap.mapped_file import MappedFile
 from arena._heap.sources import Adopted, Mapped, Stored, source_of
 from arena._lazy import blockwise, elementwise, keys, operations
 from arena._lazy.operations import Bits, Kernel
-from arena._lazy.runs import existing_run
+from arena._lazy.runs import existing_run, reader
 
 
 def content_digest(blob: Blob) -> bytes:
     """The SHA-256 of the blob's bytes in C order. It reads them all."""
+    import hashlib  # It loads OpenSSL, which a plain fold does without.
+
     digest = hashlib.sha256()
     for chunk in blob.chunks():
         digest.update(chunk.data)
     return digest.digest()
+
+
+def peek(blob: Blob, start: int, size: int) -> bytes:
+    """A few of the blob's bytes in C order. Where they exist already, this is just one read."""
+    if (run := existing_run(blob)) is None:
+        with blob.context.speculate():
+            return blob.reshape((-1,)).view(np.uint8)[start : start + size].numpy().tobytes()
+    part = np.empty(min(size, blob.nbytes - start), np.uint8)
+    read = reader(blob._factory.heap, run.owner, run.source)
+    read(run.offset + start, native.address_of(part), native.select_run(part.size))
+    return part.tobytes()
 
 
 def key(blob: Blob, digest: Callable[[Blob], bytes] = content_digest) -> bytes | None:

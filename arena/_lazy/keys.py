@@ -1,7 +1,6 @@
 """The key of a recipe: equal in two processes only if the value is, bit for bit."""
 
 import functools
-import hashlib
 import platform
 import struct
 import sys
@@ -21,6 +20,8 @@ class _Unknown(Exception):
 
 def key(blob: Handle, digest: Callable[[Any], bytes]) -> bytes | None:
     """`digest` stands for the bytes of a blob that has no recipe. Linear in the recipe."""
+    import hashlib  # It loads OpenSSL, which a plain fold does without.
+
     sources = {each: source_of(each) for each in in_order_of_birth(blob)}
     try:
         steps = {each: _describe(each, source) for each, source in sources.items()}

@@ -49,6 +49,20 @@ def test_what_survives_is_copied_as_it_was(ctx, tmp_path):
     assert onnx.load(tmp_path / "out.onnx") == given
 
 
+@pytest.mark.parametrize("external", [False, True])
+@pytest.mark.parametrize("dtype", ["FLOAT16", "BOOL", "INT4", "UINT2"])
+def test_vectors_that_were_read_to_be_compared_keep_their_bytes(ctx, tmp_path, dtype, external):
+    kind = getattr(onnx.TensorProto, dtype)
+    size = 3000 if dtype == "FLOAT16" else 4096
+    bits = np.random.default_rng(0).integers(0, 2, (2, size))
+    arrays = bits.astype(helper.tensor_dtype_to_np_dtype(kind))
+    node = helper.make_node("Odd", ["x", "a", "b"], ["y"], domain="custom")
+    given = model_of([node], [*map(tensor, "ab", arrays)], domains=["custom"])
+    fold_file(ctx, write(given, tmp_path / "m.onnx"), tmp_path / "o.onnx", external_data=external)
+    written = onnx.load(tmp_path / "o.onnx").graph.initializer
+    assert [t.raw_data for t in written] == [t.raw_data for t in given.graph.initializer]
+
+
 def test_nodes_out_of_order_keep_their_own_weights(ctx, tmp_path):
     def constant(name, seed):
         return helper.make_node("Constant", [], [name], value=tensor("", weights(seed)))
@@ -121,7 +135,7 @@ def test_the_command_loads_the_rest_of_onnx_only_when_it_is_used(tmp_path):
 import sys, arena.cli
 path = {str(write(dense(), tmp_path / "m.onnx"))!r}
 assert not arena.cli.main(["fold", path, "-o", path])
-assert not {{"onnx.compose", "importlib.metadata"}} & {{*sys.modules}}
+assert not {{"onnx.compose", "importlib.metadata", "hashlib"}} & {{*sys.modules}}
 import onnx.reference, onnx_ir
 from onnx import TensorProto, checker, load
 checker.check_model(load(path))

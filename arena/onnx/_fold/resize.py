@@ -47,7 +47,8 @@ def resize(
         if places is None:
             return NotImplemented
         weights = _weights(places, old, cubic_coeff_a if mode == "cubic" else None)
-        x = np.moveaxis(np.tensordot(x, weights, (axis, 1)), -1, axis)
+        # Many small products, since one large one leaves BLAS's threads spinning for long.
+        x = np.moveaxis(np.ascontiguousarray(np.moveaxis(x, axis, -1)) @ weights.T, -1, axis)
     return x
 
 

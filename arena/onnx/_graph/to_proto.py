@@ -18,6 +18,7 @@ from arena.onnx._types import bytes_for
 
 _Attribute = onnx.AttributeProto
 _PLAIN_VALUES = frozenset({int, float, str, tuple})
+_FEW_BYTES = 8 * 1024
 
 
 def to_proto(program: Program) -> Serialized:
@@ -163,7 +164,12 @@ class _Writer:
                 message.metadata_props.add(key=SCALED, value="1")
         else:
             message.CopyFrom(value.tensor)
-            self._weights += self._source.weights_in(value.tensor, message)
+            for _, data, nbytes in self._source.weights_in(value.tensor, message):
+                # A bias that the fold has read is written far sooner from here than from its file.
+                # The array of a narrow type is unpacked, and so has another size.
+                if type(value.data) is np.ndarray and value.data.nbytes == nbytes < _FEW_BYTES:
+                    data = value.data.tobytes()
+                self._weights.append(Weight(message, data, nbytes))
         message.name = value.name
 
     def _write_data(self, data: Data, message: onnx.TensorProto) -> None:

@@ -173,4 +173,4 @@ def _lay_out(
             size += gap + weight.nbytes
         offsets.append((weight, placed[weight.data]))
     embed(embedded)
-    return pieces, offsets
+    return _joined(pieces), offsets
