@@ -39,6 +39,9 @@ class Writer:
             for op in body.ops
             if op.rewritten or op.node is None
         }
+        for op in self._attributes:
+            if op.node is not None and op.result.source is None:
+                op.node = _successor(op.node)
         self._kept = {op.node for body in self._bodies for op in body.ops}
         self._annotated = {
             value for body in self._bodies for value in defined(body) if value.quantization
@@ -170,6 +173,12 @@ class Writer:
             shards = iter(self._program.shards(op))
             node.device_configurations = tuple(_resharded(c, shards) for c in configurations)
         return node
+
+
+def _successor(node: ir.Node) -> ir.Node:
+    """For a node whose result moved to another. Its own value must stay as it is, to be copied."""
+    new: ir.Node = _copy_notes(ir.Node(node.domain, node.op_type, [], name=node.name), node)
+    return new
 
 
 def _resharded(configuration: Any, shards: Iterator[Value | None]) -> Any:

@@ -46,7 +46,13 @@ def assert_near(found, expected, share=0.015):
 @pytest.mark.parametrize("bits", [4, 8])
 @pytest.mark.parametrize(
     "k, block, dtype",
-    [(64, 32, "f4"), (7, 32, "f4"), (101, 16, "f4"), (512, 256, "f4"), (96, 32, "f2")],
+    [
+        *((k, 32, "f4") for k in (7, 33, 64, 65, 97, 384)),
+        (101, 16, "f4"),
+        (512, 256, "f4"),
+        (96, 32, "f2"),
+        (150, 32, "f2"),
+    ],
 )
 def test_codes_and_scales_are_onnxruntimes(load, bits, k, block, dtype):
     w, x = weights(0, (k, 24)).astype(dtype), weights(1, (3, k)).astype(dtype)
@@ -80,6 +86,27 @@ def test_gemm_keeps_its_options(load, attrs, bias):
     quantize(model, 4)
     assert "Gemm" not in op_types(model)
     assert_near(outputs(model, {"x": x})[0], outputs(gemm(rounded(rows, 4)), {"x": x})[0])
+
+
+@pytest.mark.parametrize(
+    "step, dims",
+    [
+        (node("Gemm", ["x", "w", "c"], ["y"], alpha=2.0), ["b", 40]),
+        (node("Gather", ["w", "ids"], ["y"]), ["b", "n", 40]),
+    ],
+)
+def test_a_node_that_becomes_several_keeps_its_notes_and_its_results(load, step, dims):
+    proto = graph([step], w=weights(0, (24, 40)), c=weights(1, (40,)))
+    proto.graph.output[0].CopyFrom(info("y", FLOAT, dims, doc_string="scores"))
+    proto.graph.node[0].name = "layer"
+    proto.graph.node[0].metadata_props.add(key="device", value="npu")
+    model = load(proto)
+    quantize(model, 8)
+    found = ir.to_proto(model)
+    onnx.checker.check_model(found, full_check=True)
+    assert found.graph.output == proto.graph.output
+    first = found.graph.node[0]
+    assert (first.name, first.metadata_props) == ("layer", proto.graph.node[0].metadata_props)
 
 
 @pytest.mark.parametrize("bits, width, opset", [(4, 64, 21), (8, 50, 21), (4, 33, 9)])
