@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -17,6 +17,7 @@ from arena._lazy.operations import Bits, Boxed, Elementwise, Kernel, Lazy, lazy
 from arena._lazy.program import Node
 
 _BYTE = np.dtype(np.uint8)
+_LONG_BLOCK = 16
 
 
 def define(
@@ -50,6 +51,17 @@ def apply(
     return lazy(shape, dtype, operation, parameters, tuple(operands))
 
 
+def _tile(grid: Shape, count: int, block: int, favoured: Collection[int]) -> Shape:
+    """A box of at most `count` blocks."""
+    if block < _LONG_BLOCK:
+        # The items of a block count as one more axis, so that a transposed operand gets fair tiles.
+        return tile_shape((*grid, block), count * block, favoured)[:-1]
+    # A block is a long enough run by itself. So all the room goes to the operand's own rows.
+    order = sorted(range(len(grid)), key=lambda axis: axis in favoured)
+    tile = tile_shape(tuple(grid[axis] for axis in order), count)
+    return tuple(tile[order.index(axis)] for axis in range(len(grid)))
+
+
 def _by_blocks(kernel: Kernel, workspace: Workspace, node: Node, start: Shape, out: Array) -> None:
     blocks, width, options = node.parameters
     operands = list(zip(node.operands, blocks, strict=True))
@@ -58,9 +70,7 @@ def _by_blocks(kernel: Kernel, workspace: Workspace, node: Node, start: Shape, o
     grid = (*out.shape[:-1], -(-high // width) - low // width)
     size = max(width * out.itemsize, *(block * each.dtype.itemsize for each, block in operands))
     count = max(1, workspace.capacity(_BYTE) // size)
-    # The items of a block count as one more axis, so that a transposed operand gets fair tiles.
-    items = min(blocks[0], 32)
-    tile = tile_shape((*grid, items), count * items, node.favoured)[:-1]
+    tile = _tile(grid, count, blocks[0], node.favoured)
     for (*corner, block_at), (*extent, length) in tiles(first, grid, tile):
         inputs = [
             workspace.read(role, each, (*corner, block_at * n), (*extent, length * n)).reshape(

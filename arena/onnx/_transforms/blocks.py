@@ -15,6 +15,7 @@ from arena.onnx._transforms._native import ffi, lib
 from arena.onnx._transforms.weights import Memo
 
 BLOCKS = 16, 32, 64, 128, 256  # The sizes that onnxruntime has kernels for.
+_RUN = 128  # Weights that the kernel gets in one piece, if the rows allow it.
 
 _KERNEL = lib.quantize_kernel_at(0)
 
@@ -37,9 +38,7 @@ class Blocks:
 
     def __init__(self, rows: arena.Blob, bits: int, size: int) -> None:
         self.rows, self.bits, self.size = rows, bits, size
-        self.count = -(-rows.shape[1] // size)  # In each row.
-        # Single blocks can be computed in any order. A short one is known only by its row.
-        self._together = self.count if rows.shape[1] % size else 1
+        self.count = self._blocks_in(rows.shape[1])  # In each row.
 
     @property
     def nbytes(self) -> int:
@@ -48,28 +47,40 @@ class Blocks:
 
     def codes(self) -> arena.Blob:
         """uint8[rows, blocks * bytes of a block]"""
-        return self._apply(_CODES, self._together * self.size * self.bits // 8, np.uint8)
+        each = self.size * self.bits // 8
+        return self._apply(_CODES, lambda run: self._blocks_in(run) * each, np.uint8)
 
     def scales(self) -> arena.Blob:
         """[rows, blocks], in the matrix's own dtype."""
-        return self._apply(_SCALES, self._together, np.float32).astype(self.rows.dtype)
+        return self._apply(_SCALES, self._blocks_in, np.float32).astype(self.rows.dtype)
 
     def error(self, memo: Memo) -> float | None:
         """The RMS error over the RMS weight, or None if a weight is not finite. Takes one pass."""
         with self.rows.context.speculate():
-            squares = self._apply(_SQUARES, 2, np.float64).reshape(self.rows.shape[0], -1, 2)
-            errors, weights = memo(squares.sum(axis=(0, 1))).tolist()
+            squares = self._apply(_SQUARES, lambda _: 2, np.float64)
+            errors, weights = memo(squares.reshape(squares.shape[0], -1, 2).sum(axis=(0, 1))).tolist()
         if not math.isfinite(errors + weights):
             return None
         return math.sqrt(errors / weights) if weights else 0.0
 
-    def _apply(self, step: Blockwise, width: int, dtype: type[np.generic]) -> arena.Blob:
-        return step(
-            self.rows.astype(np.float32),
-            block=self.size if self._together == 1 < self.count else self.rows.shape[1],
-            width=width,
-            dtype=dtype,
-            bits=self.bits,
-            size=self.size,
-            half=bool(self.rows.dtype == np.float16),
-        )
+    def _blocks_in(self, length: int) -> int:
+        return -(-length // self.size)
+
+    def _apply(
+        self, step: Blockwise, width: Callable[[int], int], dtype: type[np.generic]
+    ) -> arena.Blob:
+        """The kernel gets short runs of a row, so that a transposed one is read in fair tiles.
+
+        A short block goes with the pair of blocks that it is in, on which its padding depends.
+        """
+        rows, length = self.rows.astype(np.float32), self.rows.shape[1]
+        tail = length % (2 * self.size) if length % self.size else 0
+        parts = [(rows[:, : length - tail], math.gcd(length - tail, max(_RUN, self.size)))]
+        parts.append((rows[:, length - tail :], tail))
+        form = {"bits": self.bits, "size": self.size, "half": bool(self.rows.dtype == np.float16)}
+        results = [
+            step(part, block=run, width=width(run), dtype=dtype, **form)
+            for part, run in parts
+            if part.size
+        ]
+        return arena.concatenate(results, axis=1) if len(results) > 1 else results[0]

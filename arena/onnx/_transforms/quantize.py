@@ -21,7 +21,6 @@ from arena.onnx._transforms.quantized_ops import DOMAIN, QuantizedWeight
 from arena.onnx._transforms.weights import Memo, Use, are_equal, stored, uses_in
 
 _MOST_GROWTH = 64 << 10  # Padding makes a matrix with very short rows larger.
-_LONGEST_ODD_ROW = 1 << 20  # A row that ends in a short block is computed in one piece.
 _MOST_TABLES = 4  # Of one shape, that a matrix is compared with.
 
 
@@ -149,8 +148,6 @@ def _unfit(blocks: Blocks) -> str | None:
         return f"onnxruntime has no quantised operator for {rows.dtype}"
     if blocks.nbytes > rows.nbytes + _MOST_GROWTH:
         return f"its rows of {rows.shape[1]} are so short that it would grow"
-    if rows.shape[1] > _LONGEST_ODD_ROW and rows.shape[1] % blocks.size:
-        return f"its rows are longer than {_LONGEST_ODD_ROW:,}, and no multiple of the block"
     return None
 
 
