@@ -75,7 +75,8 @@ class Modules:
         if not paths:
             raise ValueError(
                 f"{module!r} has no weight in the model, whose modules are "
-                f"{some_of(map('.'.join, self._at))}. The adapter may be for another model."
+                f"{some_of(map('.'.join, self._at))}. The adapter may be for another model, or "
+                "the export may have left out a module that none of its outputs needs."
             )
         if len({frozenset(self._at[path]) for path in paths}) > 1:
             raise ValueError(f"{module!r} fits several weights: {some_of(map('.'.join, paths))}")

@@ -64,6 +64,8 @@ def read_adapter(ctx: arena.Context, folder: StrPath) -> list[Delta]:
     config_file, tensor_file = adapter_files(folder)
     try:
         config = _checked_config(json.loads(config_file.read_bytes()))
+    except json.JSONDecodeError as error:
+        raise arena.FormatError(f"{config_file} is not valid JSON: {error}") from None
     except (ValueError, RecursionError) as error:
         raise arena.FormatError(f"{config_file}: {error}") from None
     tensors = load_safetensors(ctx, tensor_file)
@@ -77,7 +79,7 @@ def _checked_config(config: Any) -> dict[str, Any]:
     if not isinstance(config, dict):
         raise ValueError("it is no JSON object")
     if (kind := config.get("peft_type", "LORA")) != "LORA":
-        raise ValueError(f"peft_type is {kind!r}, and arena merges only LORA")
+        raise ValueError(f"peft_type is {kind!r}, and arena merges only 'LORA'")
     for setting, what in _REFUSED.items():
         if value := config.get(setting):
             raise ValueError(f"{setting} is {value!r}, and arena cannot merge {what}. {_WAY_OUT}")

@@ -85,6 +85,9 @@ def transform(
 
     quantized = quantize_program(program, Settings.of(options.bits), part(1), memo)
     report.nodes_after, report.bytes_after = program.count_nodes().total(), quantized.bytes_after
+    # The Transpose of a tied table is not worth folding, but quantising does away with it.
+    staying = {(op.type, op.name) for body in program.bodies() for op in body.ops}
+    report.left = [left for left in report.left if (left.op, left.name) in staying]
     return report, quantized
 
 

@@ -66,6 +66,7 @@ def test_the_command_gives_what_the_three_calls_give(ctx, fold):
     onnx.checker.check_model(written, full_check=True)
     assert [*written.graph.output] == [*ir.to_proto(model).graph.output]
     assert np.array_equal(outputs(written, feeds), outputs(model, feeds))
+    assert not report["left"] and json.loads(fold("--json"))["left"]
     assert report["nodes_after"] == len(written.graph.node)
     assert report["bytes_after"] < report["output_bytes"] < 0.3 * report["input_bytes"]
 
