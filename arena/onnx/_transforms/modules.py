@@ -26,6 +26,7 @@ _QUANTIZED |= {"MatMulInteger", "ConvInteger", "QLinearMatMul", "QLinearConv", "
 _QUANTIZED |= {"DynamicQuantizeMatMul", "MatMulIntegerToFloat"}
 _IS_QUANTIZED = "is already quantised. Merge into the float model, and then quantise."
 _IS_SCALED = "has had a factor folded into it, such as a BatchNorm's. Merge before folding."
+_IS_SHARED = "serves both {!r} and {!r}, so a delta cannot go into one of them alone"
 
 
 @dataclasses.dataclass(eq=False)
@@ -38,6 +39,7 @@ class Weight:
     is_flipped: dict[bool, bool] = dataclasses.field(default_factory=dict)
     problem: str | None = None
     aliases: list[Weight] = dataclasses.field(default_factory=list)
+    layer: str = ""  # The first module that multiplies by it.
 
     @property
     def is_renamed(self) -> bool:
@@ -131,7 +133,13 @@ class Modules:
         value = next(value for value in use.chain if value in self.weights)
         weight = self.weights[value]
         weight.is_flipped.setdefault(use.is_table, use.is_flipped(value))
-        self._place(weight, _module_of(use.op))
+        module = _module_of(use.op)
+        self._place(weight, module)
+        if module and not use.is_table:
+            weight.layer = weight.layer or module
+            # They may be tied, or an optimiser may have found them equal. A delta differs by that.
+            if _first_call(weight.layer) != _first_call(module):
+                weight.problem = weight.problem or _IS_SHARED.format(weight.layer, module)
         return weight
 
     def _add_biases(self, ops: list[Op], read_by: dict[Op, Weight]) -> None:
@@ -144,7 +152,7 @@ class Modules:
                     layers.setdefault(bias.name.removesuffix(".bias"), []).append(layer)
         for module, calls in layers.items():
             # An optimiser may have given one bias to several modules whose biases were equal.
-            if len({re.sub(r"_\d+$", "", _module_of(call)) for call in calls}) == 1:
+            if len({_first_call(_module_of(call)) for call in calls}) == 1:
                 for call in calls:
                     self._place(read_by[call], module)
 
@@ -162,6 +170,10 @@ def _module_of(op: Op) -> str:
     if len(scopes := _scopes(op)) > 1:
         return scopes[-2]
     return ".".join(_without_repeats(op.name.strip("/").split("/")[:-1]))
+
+
+def _first_call(module: str) -> str:
+    return re.sub(r"_\d+(?=\.|$)", "", module)
 
 
 def _without_repeats(scopes: list[str]) -> Iterator[str]:

@@ -126,6 +126,10 @@ def _by_module(tensors: dict[str, arena.Blob]) -> dict[str, dict[str, arena.Blob
         match = _TENSOR.fullmatch(name)
         if not match:
             raise arena.FormatError(f"tensor {name!r} is no part of a LoRA delta. {_WAY_OUT}")
+        if ".base_layer." in match[1]:
+            raise arena.FormatError(
+                f"tensor {name!r} adapts a MultiheadAttention, which arena cannot merge. {_WAY_OUT}"
+            )
         if blob.dtype.name not in _FLOATS:
             raise arena.FormatError(
                 f"tensor {name!r} is {blob.dtype}, not floats of 16 bits or more"

@@ -109,6 +109,16 @@ def test_weights_that_were_merely_equal_part_again(load, folder, module):
     assert_computes(model, *(weights(0) + deltas.get(each, 0) for each in (Q, K)))
 
 
+@pytest.mark.parametrize("style", ["script", "dynamo"])
+def test_one_weight_for_two_layers_is_refused(ctx, load, folder, style):
+    proto = layers(style, seeds=(0, 0))
+    proto.graph.node[1].input[1] = proto.graph.initializer[0].name
+    model = load(proto)
+    write_adapter(folder, SQUARE)
+    with refused(ctx, model, ValueError, f"serves both 'model.{Q}' and 'model.{K}'"):
+        merge_adapter(model, folder)
+
+
 @pytest.mark.parametrize("seed", [0, 1])
 def test_a_second_call_is_told_from_another_module(load, folder, seed):
     model = load(layers("script", (Q, f"{Q}_1"), (0, seed)))
@@ -161,6 +171,7 @@ def test_a_delta_that_does_not_fit_merges_nothing(ctx, load, folder, shapes, cau
         ({"alpha_pattern": {"(": 1}}, "broken pattern"),
         ({"extra": {f"base_model.model.{Q}.base_layer.bias": np.ones(64)}}, "base_layer.bias"),
         ({"extra": {f"base_model.model.{K}.lora_A.weight": np.ones((4, 64))}}, "needs.*lora_B"),
+        ({"extra": {"attn.base_layer.out_proj.lora_A.weight": np.ones(1)}}, "MultiheadAttention"),
         ({"dtype": "i1"}, "is int8"),
     ],
 )
@@ -200,7 +211,7 @@ def test_a_wrong_folder_says_what_to_do(ctx, load, folder):
     with refused(ctx, model, arena.FormatError, "Did you mean.*adapter'"):
         merge_adapter(model, folder.parent)
     (folder / "adapter_config.json").write_text("{")
-    with refused(ctx, model, arena.FormatError, "adapter_config.json: .*line 1"):
+    with refused(ctx, model, arena.FormatError, "adapter_config.json is not valid JSON.*line 1"):
         merge_adapter(model, folder)
     (folder / "adapter_model.safetensors").rename(folder / "adapter_model.bin")
     with refused(ctx, model, arena.FormatError, "is a pickle.*safe_serialization"):

@@ -4,10 +4,12 @@ import copy
 import functools
 
 import numpy as np
+import onnx
 import pytest
 from numpy.testing import assert_allclose
 
 import arena
+from benchmarks import models
 from tests.onnx.transforms.support import outputs, refused
 
 pytestmark = [pytest.mark.ci, pytest.mark.filterwarnings("ignore")]
@@ -156,3 +158,33 @@ def test_what_cannot_be_honoured_is_refused(ctx, tmp_path, exported, exporter, c
     model = arena.onnx.load(ctx, exported("net", exporter))
     with refused(ctx, model, ValueError, cause):
         arena.onnx.merge_adapter(model, tmp_path)
+
+
+@pytest.mark.parametrize("precision, tolerance", [("float32", 1e-4), ("float16", 0.01)])
+def test_all_three_on_a_model_that_others_exported(ctx, tmp_path, precision, tolerance):
+    """MiniLM at opset 11, whose matrices have lost their names."""
+    import torch
+    import transformers
+    from onnxruntime.transformers.float16 import convert_float_to_float16
+
+    torch.manual_seed(0)
+    original = transformers.AutoModel.from_pretrained("sentence-transformers/all-MiniLM-L6-v2")
+    targets = ["query", "key", "value", "output.dense", "intermediate.dense"]
+    oracle = trained(original, tmp_path, target_modules=targets).merge_and_unload().eval()
+    ids = np.array([[101, 2023, 2003, 1037, 2210, 6251, 2055, 8870, 1012, 102]])
+    feeds = {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": 0 * ids}
+    expected, before = (each(torch.tensor(ids))[0].detach().numpy() for each in (oracle, original))
+
+    def distance(found):
+        return np.linalg.norm(found - expected) / np.linalg.norm(expected)
+
+    proto = onnx.load(models.path("minilm"))
+    if precision == "float16":
+        proto = convert_float_to_float16(proto, keep_io_types=True)
+    model = arena.onnx.load(ctx, proto)
+    arena.onnx.merge_adapter(model, tmp_path)
+    arena.onnx.specialize(model, shapes=dict.fromkeys(feeds, ids.shape))
+    assert distance(outputs(model, feeds)[0]) < tolerance
+    assert {weight.bits for weight in arena.onnx.quantize(model, 8).weights} == {8}
+    assert model.graph.outputs[0].shape == expected.shape
+    assert distance(outputs(model, feeds)[0]) < 0.05 < distance(before) / 2
