@@ -193,6 +193,8 @@ def _verification_rows(
         )
         if lossy.changed_integers:
             lines.append(f"it also changes {lossy.changed_integers:,} elements that are no floats")
+        if lossy.changed_shapes:
+            lines.append(f"outputs that it gives another length: {lossy.changed_shapes:,}")
     return [("" if index else "verified", line) for index, line in enumerate(lines)]
 
 

@@ -37,6 +37,7 @@ class Comparison:
     difference: float = 0.0  # The largest, of any output.
     magnitude: float = 0.0  # Of the original's largest output.
     changed_integers: int = 0  # Or flags or strings, which only a lossy change may alter.
+    changed_shapes: int = 0  # Outputs whose length depends on their values, as speech's does.
     runs: int = 0
     unreached: int | None = None  # A bound in the graph, which it cost too much to go beyond.
 
@@ -182,6 +183,9 @@ class _Pair:
             return next(filter(None, map(self._mismatch, expected, found)), None)
         expected, found = np.asarray(expected), np.asarray(found)
         if (expected.dtype, expected.shape) != (found.dtype, found.shape):
+            if self._lossy and (expected.dtype, expected.ndim) == (found.dtype, found.ndim):
+                self.found.changed_shapes += 1
+                return None
             return f"is {found.dtype}{[*found.shape]}, not {expected.dtype}{[*expected.shape]}"
         if expected.dtype.kind not in "fc":
             changed = int(np.count_nonzero(expected != found))

@@ -117,12 +117,12 @@ def test_no_librarys_warning_joins_the_one_line(tmp_path):
 
 @pytest.mark.parametrize("damage", [1.01, np.nan])
 def test_verify_stops_a_wrong_fold_before_it_is_written(arena_says, monkeypatch, damage):
-    def wrong_fold(program, policy, progress):
+    def wrong_fold(program, *_, **__):
         weight = program.main.constants[0]
         weight.replace_data(weight.data * damage)
         return arena.FoldReport()
 
-    monkeypatch.setattr("arena.onnx._fold.fold_program", wrong_fold)
+    monkeypatch.setattr("arena.onnx._transforms.pipeline.fold_program", wrong_fold)
     assert "output 'y' differs" in arena_says("fold in.onnx -o out.onnx --verify", fails=True)
 
 

@@ -10,11 +10,12 @@ import numpy as np
 
 import arena
 from arena._host.files import StrPath
+from arena.onnx._fold.questions import Memo
 from arena.onnx._graph.data import Data, read, to_blob
 from arena.onnx._graph.program import Program
 from arena.onnx._transforms.modules import Modules, Path, Weight
 from arena.onnx._transforms.peft import Delta, read_adapter
-from arena.onnx._transforms.weights import Memo, are_equal, stored
+from arena.onnx._transforms.weights import are_equal, stored
 
 
 class _Target(NamedTuple):

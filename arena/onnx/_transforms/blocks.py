@@ -10,9 +10,9 @@ import numpy as np
 
 import arena
 from arena._host.recipes import Blockwise
+from arena.onnx._fold.questions import Memo
 from arena.onnx._graph.data import Array
 from arena.onnx._transforms._native import ffi, lib
-from arena.onnx._transforms.weights import Memo
 
 BLOCKS = 16, 32, 64, 128, 256  # The sizes that onnxruntime has kernels for.
 _RUN = 128  # Weights that the kernel gets in one piece, if the rows allow it.
@@ -58,7 +58,8 @@ class Blocks:
         """The RMS error over the RMS weight, or None if a weight is not finite. Takes one pass."""
         with self.rows.context.speculate():
             squares = self._apply(_SQUARES, lambda _: 2, np.float64)
-            errors, weights = memo(squares.reshape(squares.shape[0], -1, 2).sum(axis=(0, 1))).tolist()
+            pairs = squares.reshape(self.rows.shape[0], -1, 2)
+            errors, weights = memo(pairs.sum(axis=(0, 1))).tolist()
         if not math.isfinite(errors + weights):
             return None
         return math.sqrt(errors / weights) if weights else 0.0

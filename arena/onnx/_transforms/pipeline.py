@@ -16,6 +16,7 @@ import arena
 from arena._host.files import Progress, StrPath
 from arena._host.folding import FoldPolicy, FoldReport
 from arena.onnx._fold.driver import fold_program
+from arena.onnx._fold.questions import Memo
 from arena.onnx._graph.data import read
 from arena.onnx._graph.editing import reading
 from arena.onnx._graph.program import Program
@@ -26,7 +27,6 @@ from arena.onnx._transforms.options import Options
 
 if TYPE_CHECKING:
     from arena.onnx._transforms.quantize import QuantizeReport
-    from arena.onnx._transforms.weights import Memo
     from arena.onnx._verify import Comparison
     from arena.onnx._verify_inputs import Feeds
 

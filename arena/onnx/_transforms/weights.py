@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from typing import NamedTuple, TypeAlias
+from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 
 import arena
-from arena.onnx._graph.data import FLOATS, Array, Data, Type, read, to_blob
+from arena.onnx._fold.questions import Memo
+from arena.onnx._graph.data import FLOATS, Data, Type, to_blob
 from arena.onnx._graph.ir import Body, Op, Value
 from arena.onnx._graph.program import Program
-
-# Gives the value of a tiny lazy blob that takes a pass over a weight. A caller may remember it.
-Memo: TypeAlias = Callable[[arena.Blob], Array]
 
 _MOST_STEPS = 16
 
@@ -90,7 +88,5 @@ def are_equal(ctx: arena.Context, first: Data, second: Data, memo: Memo) -> bool
     with ctx.speculate():
         first, second = to_blob(ctx, first), to_blob(ctx, second)
         middle = tuple(slice(length // 2, length // 2 + 2) for length in first.shape)
-        if not np.array_equal(read(first[middle]), read(second[middle])):
-            return False
         differs: Data = np.not_equal(first, second)
-        return not memo(differs.max())
+        return not (memo(differs[middle].max()) or memo(differs.max()))

@@ -80,6 +80,15 @@ def test_verify_reports_what_quantisation_changed(fold):
     assert "2 weights to 8 bits" in summary and "quantisation changes outputs by up to" in summary
 
 
+def test_verify_reports_an_output_whose_length_quantisation_changed(fold):
+    w = weights(0, (64, 64))
+    w[0] = 1000  # The other weights of its blocks become zeros.
+    nodes = [node("Gather", ["w", "ids"], ["rows"]), node("NonZero", ["rows"], ["y"])]
+    ids, y = info("ids", TensorProto.INT64, [4]), info("y", TensorProto.INT64, [2, "found"])
+    write(model_of(nodes, [tensor("w", w.T)], [ids], [y]), "in.onnx")
+    assert "outputs that it gives another length: 1" in fold("--bits 4 --verify")
+
+
 def test_quantisation_does_not_hide_a_wrong_fold(fold, monkeypatch):
     def wrong_fold(program, *_, **__):
         program.main.constants[0].replace_data(program.main.constants[0].data * 1.001)
