@@ -1,5 +1,6 @@
 """The C library, with no Python in the process, beside glibc's malloc and mimalloc."""
 
+import functools
 import os
 import subprocess
 from pathlib import Path
@@ -19,6 +20,7 @@ def output_of(*command, **options):
     return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True, **options).stdout
 
 
+@functools.cache
 def build_library():
     output_of("cmake", "-S", ROOT / "csrc", "-B", BUILD)
     output_of("cmake", "--build", BUILD)
@@ -26,8 +28,7 @@ def build_library():
 
 def measure(workload, allocator, **environment):
     """The figures that one workload prints, by their names."""
-    if allocator == "arena":
-        build_library()
+    build_library()
     source, program = Path(__file__).with_name("c_workloads.c"), BUILD / allocator
     output_of("cc", "-O2", source, "-o", program, *LINKS[allocator], "-lm")
     lines = output_of(program, workload, env=os.environ | environment).splitlines()
@@ -49,6 +50,8 @@ def million():
     yield from growth_figures("Growth of the process", "MiB", ours, peers, at_most=2)
     for peer, theirs in peers.items():
         yield Figure("Time", ours["seconds"], "s", peer, theirs["seconds"])
+    viewed = measure("viewed", "arena")["growth"]
+    yield Figure("Growth if each had a shape of its own, and a view", viewed, "MiB", at_most=2)
 
 
 @benchmark
@@ -62,17 +65,17 @@ def fragmentation():
 
 @benchmark
 def put():
-    """`tarena_put` of 64 MiB, which also hashes, beside `malloc` and `memcpy`. Every copy is kept,
-    so each needs new memory. The best of seven."""
-
-    def milliseconds(allocator, **environment):
-        return 1000 * measure("large", allocator, **environment)["seconds"]
-
-    what, ours = "`tarena_put` of 64 MiB", milliseconds("arena")
-    yield Figure(what, ours, "ms", "glibc", milliseconds("glibc"), max_ratio=1.2)
-    yield Figure(what, ours, "ms", "mimalloc", milliseconds("mimalloc"), max_ratio=1.2)
-    tuned = milliseconds("glibc", GLIBC_TUNABLES="glibc.malloc.hugetlb=1")
-    yield Figure(what, ours, "ms", "glibc, told to use huge pages", tuned)
+    """`tarena_put` of 64 MiB, which also hashes, beside `malloc` and `memcpy`: the best of seven
+    copies that are all kept, and again after they were freed. The first round also times a virtual
+    machine's host, which may have taken back the huge pages that lay free. In the second, mimalloc
+    gains from the memory that it did not give back."""
+    ours = measure("large", "arena")
+    peers = {peer: measure("large", peer) for peer in TRIMS}
+    tuned = measure("large", "glibc", GLIBC_TUNABLES="glibc.malloc.hugetlb=1")
+    for round, what in ("first", "First round"), ("again", "Second round"):
+        for peer, theirs in (peers | {"glibc, told to use huge pages": tuned}).items():
+            target = 1.2 if peer == "glibc" else None
+            yield Figure(what, ours[round], "ms", peer, theirs[round], max_ratio=target)
 
 
 @benchmark

@@ -1,5 +1,5 @@
 /* The workloads of bench_c.py, on the arena or, with PEER defined, on malloc.
- * Usage: PROGRAM million|fragmentation|large. It prints one figure a line, after its name. */
+ * Usage: PROGRAM million|viewed|fragmentation|large. It prints a name and a figure on each line. */
 #include <math.h>
 #include <stdint.h>
 #include <stdio.h>
@@ -98,6 +98,27 @@ static void million(void) {
     report_growth(before, MIB);
 }
 
+#ifndef PEER
+/* Empty tensors, so that only the records of their shapes and views take memory. */
+static void viewed(void) {
+    double before = resident();
+    arena = tarena_open(NULL);
+    for (int64_t i = 0; i < MOST_TENSORS; i++) {
+        DLTensor tensor = {NULL, {kDLCPU, 0}, 2, {kDLUInt, 8, 1}, (int64_t[]){0, i}, NULL, 0};
+        DLManagedTensorVersioned *view;
+        tarena_id id;
+        require(!tarena_put(arena, &tensor, &id) && !tarena_view(arena, id, &view));
+        tensors[i] = (uintptr_t)view;
+    }
+    keep_every(0, MOST_TENSORS);
+    for (size_t i = 0; i < MOST_TENSORS; i++) {
+        DLManagedTensorVersioned *view = (void *)(uintptr_t)tensors[i];
+        view->deleter(view);
+    }
+    report_growth(before, MIB);
+}
+#endif
+
 static void fragmentation(void) {
     enum { COUNT = 40000 };
     double before = resident(), live = 0;
@@ -110,17 +131,23 @@ static void fragmentation(void) {
     report_growth(before, live);
 }
 
-/* Each copy stays, so that every one needs new memory, as a model's weights do. */
-static void large(void) {
+/* Each copy stays, so that every one needs new pages, as a model's weights do. */
+static double best_of_large_puts(void) {
+    enum { COUNT = 7 };
     double best = INFINITY;
-    for (size_t i = 0; i < 7; i++) {
+    for (size_t i = 0; i < COUNT; i++) {
         source[0]++;
         double start = seconds();
         tensors[i] = put(source, sizeof source);
         best = fmin(best, seconds() - start);
     }
-    keep_every(0, 7);
-    printf("seconds %f\n", best);
+    keep_every(0, COUNT);
+    return 1000 * best;
+}
+
+static void large(void) {
+    printf("first %f\n", best_of_large_puts());
+    printf("again %f\n", best_of_large_puts());
 }
 
 int main(int count, char **arguments) {
@@ -131,4 +158,7 @@ int main(int count, char **arguments) {
     if (strcmp(arguments[1], "million") == 0) million();
     if (strcmp(arguments[1], "fragmentation") == 0) fragmentation();
     if (strcmp(arguments[1], "large") == 0) large();
+#ifndef PEER
+    if (strcmp(arguments[1], "viewed") == 0) viewed();
+#endif
 }

@@ -49,6 +49,7 @@
 #include "heap/verify.c"
 
 #include "api/errors.c"
+#include "api/records.c"
 #include "api/shapes.c"
 #include "api/layouts.c"
 #include "api/mapped.c"

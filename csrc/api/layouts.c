@@ -54,7 +54,7 @@ Layout *layout_acquire(Layouts *layouts, const TensorType *type) {
                       memcmp(layout->shape, shape, shape_size) != 0))
         layout = layout->next;
     if (!layout) {
-        if (!(layout = malloc(sizeof *layout + shape_size))) return NULL;
+        if (!(layout = record_new(sizeof *layout + shape_size))) return NULL;
         *layout = (Layout){.hash = hash, .dtype = type->dtype, .ndim = type->ndim};
         memcpy(layout->shape, shape, shape_size);
         link_layout(layouts, layout);
@@ -70,7 +70,7 @@ void layout_release(Layouts *layouts, Layout *layout) {
     Layout **link = bucket_of(layouts, layout->hash);
     while (*link != layout) link = &(*link)->next;
     *link = layout->next;
-    free(layout);
+    record_free(layout, sizeof *layout + (size_t)layout->ndim * sizeof *layout->shape);
     /* Only at one count, so that a refusal of memory is not met again at every release. */
     if (--layouts->count == layouts->capacity / 16 && layouts->capacity > FEWEST_BUCKETS)
         rehash(layouts, layouts->capacity / 4);

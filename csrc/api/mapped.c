@@ -53,13 +53,13 @@ static MappedFile *list_file(tarena *arena, MappedFile *opened) {
 
 MappedTensor *mapped_new(tarena *arena, MappedFile *opened, const TensorType *type,
                          int64_t offset) {
-    MappedTensor *tensor = malloc(sizeof *tensor);
+    MappedTensor *tensor = record_new(sizeof *tensor);
     Layout *layout = tensor ? layout_acquire(&arena->layouts, type) : NULL;
     if (layout) {
         *tensor = (MappedTensor){list_file(arena, opened), layout, offset, type->size};
         tensor->file->tensors++;
-    } else {
-        free(tensor);
+    } else if (tensor) {
+        record_free(tensor, sizeof *tensor);
     }
     settle_file(opened);
     return layout ? tensor : NULL;
@@ -73,7 +73,7 @@ void mapped_delete(tarena *arena, MappedTensor *tensor) {
     }
     settle_file(file);
     layout_release(&arena->layouts, tensor->layout);
-    free(tensor);
+    record_free(tensor, sizeof *tensor);
 }
 
 /* Takes the status of what was just done with the file. A change to the file goes before it. */

@@ -59,6 +59,10 @@ INTERNAL tarena_status status_of(const arena_heap *heap, int64_t result, size_t 
 #define REFUSE_NULL(argument)                                                                      \
     if (!(argument)) return fail_on_null(__func__, #argument)
 
+/* ---- records.c: malloc and free, but the pages go back ---- */
+INTERNAL void *record_new(size_t size);
+INTERNAL void record_free(void *record, size_t size);
+
 /* ---- shapes.c: these need no arena ---- */
 
 /* A dtype and a shape that were checked. */

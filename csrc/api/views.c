@@ -1,6 +1,4 @@
 /* Views, as DLPack. One refers to the heap but not to its arena, which may close first. */
-#include <stdlib.h>
-
 #include "api/public.h"
 
 typedef struct {
@@ -11,12 +9,16 @@ typedef struct {
     int64_t extents[];   /* the shape, then the strides */
 } View;
 
+static size_t view_size(int32_t ndim) {
+    return sizeof(View) + 2 * (size_t)ndim * sizeof(int64_t);
+}
+
 static void end_and_unlock(View *view) {
     if (view->pin.heap) view_end(&view->pin);
     if (view->mapped.file) mapped_view_end(view->mapped);
     view->heap->references--;
     heap_unlock(view->heap);
-    free(view);
+    record_free(view, view_size(view->managed.dl_tensor.ndim));
 }
 
 static void delete_view(DLManagedTensorVersioned *managed) {
@@ -31,7 +33,7 @@ static View *view_new(arena_heap *heap, const Blob *blob) {
     void *known = (void *)(uintptr_t)blob->layout;
     MappedTensor mapped = blob->declared ? *(MappedTensor *)known : (MappedTensor){0};
     const Layout *layout = blob->declared ? mapped.layout : known;
-    View *view = malloc(sizeof *view + 2 * (size_t)layout->ndim * sizeof(int64_t));
+    View *view = record_new(view_size(layout->ndim));
     if (!view) return NULL;
     *view = (View){.heap = heap, .mapped = mapped};
     view->managed = (DLManagedTensorVersioned){

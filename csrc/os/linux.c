@@ -55,6 +55,13 @@ void os_discard(char *start, size_t size) {
     madvise(range.start, range.size, MADV_DONTNEED);
 }
 
+/* Weak, since musl lacks it, and a static program with another malloc must not pull in glibc's. */
+int malloc_trim(size_t spared) __attribute__((weak));
+
+void os_trim_malloc(void) {
+    if (malloc_trim) malloc_trim(0);
+}
+
 /* Emulators accept advice that they ignore, so ask the kernel to read a guarded page. */
 static void probe_guards(void) {
     char *page = map_anonymous(os_page_size());

@@ -51,6 +51,9 @@ INTERNAL void os_rest_file_pages(char *start, size_t size);
 INTERNAL bool os_fence(char *start, size_t size);
 INTERNAL void os_unmap_fence(char *start, size_t size, bool is_mapping);
 
+/* Gives back the pages of what was freed, where malloc would keep them. */
+INTERNAL void os_trim_malloc(void); /* back end */
+
 /* ---- Files. Those that open one return its descriptor. ---- */
 
 /* Tells files apart, and a file from what it was before it changed. */

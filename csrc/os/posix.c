@@ -26,6 +26,9 @@ void os_discard(char *start, size_t size) {
     replace_pages(whole_pages(start, size), PROT_READ | PROT_WRITE);
 }
 
+void os_trim_malloc(void) {
+}
+
 bool backend_guard(PageRange range) {
     (void)range;
     return false;
