@@ -153,7 +153,7 @@ def write_to(heap: Heap, blob: Handle, descriptor: int, position: int) -> None:
 
 def _write_all(descriptor: int, data: Bytes, position: int) -> None:
     while data.size:
-        count = os.pwrite(descriptor, data.data, position)
+        count = os.pwrite(descriptor, data[: 1 << 30].data, position)  # macOS refuses 2 GiB.
         data, position = data[count:], position + count
 
 
