@@ -30,7 +30,8 @@
  * THREADS
  *
  * Any thread may make any call at any time, except that no call may overlap or follow tarena_close
- * of the same arena. A view's deleter may. A stack of 32 KiB is enough.
+ * of the same arena. A view's deleter may. A stack of 32 KiB is enough. A call that stores 8 MiB or
+ * more may start a second thread, which ends before it returns.
  *
  * A thread *holds* each tensor whose id a call gives it. Checkpoints belong to the thread that
  * opened them, and its exit commits them. Rollback drops only this thread's holds, and frees the
@@ -61,7 +62,7 @@
 
 /* Later versions only add: calls, statuses, and fields at the end of the structs with a `size`. */
 #define TARENA_VERSION_MAJOR 0
-#define TARENA_VERSION_MINOR 1
+#define TARENA_VERSION_MINOR 2
 #define TARENA_VERSION_PATCH 0
 #define TARENA_VERSION                                                                             \
     (TARENA_VERSION_MAJOR * 10000 + TARENA_VERSION_MINOR * 100 + TARENA_VERSION_PATCH)
