@@ -62,7 +62,7 @@ static arena_id find_if_tight(Storing *storing, const char *bytes) {
     arena_heap *heap = storing->heap;
     if (storage_fits(heap, storing->size, false) || storing->size > heap->budget) return 0;
     heap_unlock(heap);
-    uint64_t hash = hash_bytes(NULL, bytes, storing->size);
+    uint64_t hash = hash_bytes_shared(NULL, bytes, storing->size);
     heap_lock(heap);
     arena_id twin = blob_find(heap, content_of(storing, hash, bytes));
     int status = twin > 0 ? hold_by_id(heap, thread_of_caller(heap), twin) : 0;
@@ -77,8 +77,8 @@ static arena_id put_through_draft(Storing *storing, const char *bytes,
     char *to = storing->draft.bytes;
     draft_prepare(&storing->draft, storing->size, ARENA_TO_FILL);
     if (items->rank) copy_selection(to, bytes, items);
-    uint64_t hash =
-        items->rank ? hash_bytes(NULL, to, storing->size) : hash_bytes(to, bytes, storing->size);
+    uint64_t hash = items->rank ? hash_bytes_shared(NULL, to, storing->size)
+                                : hash_bytes_shared(to, bytes, storing->size);
     heap_lock(storing->heap);
     return publish_draft(storing, hash);
 }
@@ -126,7 +126,7 @@ tarena_status tarena_build(tarena *arena, DLDataType dtype, int32_t ndim, const 
     out.data = storing.draft.bytes;
     draft_prepare(&storing.draft, type.size, ARENA_ZEROED);
     int result = fill(user, &out);
-    uint64_t hash = result ? 0 : hash_bytes(NULL, storing.draft.bytes, type.size);
+    uint64_t hash = result ? 0 : hash_bytes_shared(NULL, storing.draft.bytes, type.size);
 
     heap_lock(arena->heap);
     status = end_storing(&storing, result ? 0 : publish_draft(&storing, hash), id);

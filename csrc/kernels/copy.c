@@ -15,8 +15,6 @@ enum {
     CACHE_LINE = 64,
     STAGE_PITCH = BLOCK_BYTES + CACHE_LINE,
     STAGE_BYTES = BLOCK_ROWS * STAGE_PITCH,
-    /* Below this, starting a second thread costs more than it gains. */
-    SHARED_COPY = 8 << 20,
 };
 
 typedef struct {

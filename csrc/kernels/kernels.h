@@ -3,8 +3,13 @@
 
 #include "base.h"
 
+/* Below this, starting a second thread costs more than it gains. */
+enum { SHARED_COPY = 8 << 20 };
+
 /* Hashes `from`, and copies it in the same pass unless `to` is NULL. */
 INTERNAL uint64_t hash_bytes(void *to, const void *from, size_t size);
+/* The same, but a second thread takes half of a large one, and so half of its page faults. */
+INTERNAL uint64_t hash_bytes_shared(void *to, const void *from, size_t size);
 
 INTERNAL void copy_strided(char *to, const char *from, size_t item, const arena_axis *axes,
                            int rank);

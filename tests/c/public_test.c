@@ -349,12 +349,29 @@ static void large_and_deep_transposes_are_right(void) {
     close_arena(arena);
 }
 
+static int fill_with_pattern(void *seed, const DLTensor *out) {
+    fill_pattern(out->data, (size_t)out->shape[0], *(uint64_t *)seed);
+    return 0;
+}
+
+static void a_tensor_that_two_threads_store_is_whole_and_uniqued(void) {
+    enum { SIZE = 8 * MIB + 77 };
+    tarena *arena = tarena_open(NULL);
+    tarena_id id = put_pattern(arena, 1, SIZE), built;
+    CHECK(holds_pattern(arena, id, 1));
+    CHECK(tarena_build(arena, BYTES, 1, &(int64_t){SIZE}, fill_with_pattern, &(uint64_t){1},
+                       &built) == TARENA_OK);
+    CHECK(built == id);
+    close_arena(arena); /* whose verifier hashes on one thread */
+}
+
 static void *keep_promises(void *scratch_folder) {
     folder = scratch_folder;
     only_equal_dtype_shape_and_bytes_are_uniqued();
     strides_and_offsets_give_the_row_major_tensor();
     large_and_deep_transposes_are_right();
     a_built_tensor_starts_as_zeros_and_is_uniqued();
+    a_tensor_that_two_threads_store_is_whole_and_uniqued();
     many_shapes_come_and_go();
     gc_compacts_around_views_which_outlive_everything();
     a_tracer_may_use_the_arena_or_give_up();
