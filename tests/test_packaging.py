@@ -9,6 +9,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.c.support import install_library
+
 pytestmark = pytest.mark.ci
 
 ROOT = Path(__file__).parents[1]
@@ -39,15 +41,23 @@ def install_and_use(requirement, folder):
     return programs
 
 
-def test_an_abi3_wheel_built_from_the_sdist(tmp_path):
+def test_an_abi3_wheel_and_the_c_library_built_from_the_sdist(tmp_path):
     run("git", "clone", "--quiet", ROOT, tmp_path / "clone")
     run(sys.executable, "-m", "build", "--outdir", tmp_path, tmp_path / "clone")
     (wheel,) = tmp_path.glob("tensor_arena-*-cp311-abi3-*.whl")
-    assert "arena/py.typed" in zipfile.ZipFile(wheel).namelist()
+    sources = run("git", "ls-files", "arena", cwd=tmp_path / "clone").splitlines()
+    extensions = [name.replace(".pyi", ".abi3.so") for name in sources if name.endswith(".pyi")]
+    shipped = [name for name in zipfile.ZipFile(wheel).namelist() if name.startswith("arena/")]
+    assert sorted(shipped) == sorted(sources + extensions)
     programs = install_and_use(wheel, tmp_path)
 
     process = subprocess.run([programs / "arena", "inspect", "x.onnx"], capture_output=True)
     assert process.returncode == 1 and b'pip install "tensor-arena[onnx]"' in process.stderr
+
+    (sdist,) = tmp_path.glob("tensor_arena-*.tar.gz")
+    run("tar", "xf", sdist, cwd=tmp_path)
+    installed = install_library(tmp_path, tmp_path / sdist.name.removesuffix(".tar.gz") / "csrc")
+    assert any(installed.rglob("libtensor_arena.so"))
 
 
 def test_an_install_from_git_with_an_extra(tmp_path):

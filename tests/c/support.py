@@ -22,9 +22,9 @@ def symbols(*arguments):
     return {line.split()[0] for line in lines if " " in line}
 
 
-def install_library(folder):
+def install_library(folder, source=CSRC):
     """Build the library as docs/c.md says, and give the folder that it is installed in."""
-    output_of("cmake", "-S", CSRC, "-B", folder / "build", "-DCMAKE_C_FLAGS=-Werror")
+    output_of("cmake", "-S", source, "-B", folder / "build", "-DCMAKE_C_FLAGS=-Werror")
     output_of("cmake", "--build", folder / "build")
     output_of("cmake", "--install", folder / "build", "--prefix", folder / "installed")
     return folder / "installed"

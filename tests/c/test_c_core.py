@@ -35,15 +35,17 @@ def test_on_this_machine(tmp_path):
 
 
 @pytest.mark.ci
-@pytest.mark.parametrize(("name", "flags"), [("linux", []), ("posix", [PLAIN_POSIX])])
-def test_under_address_and_undefined_behaviour_sanitizers(tmp_path, name, flags):
+@pytest.mark.parametrize(
+    ("name", "compiler", "flags"), [("linux", "gcc", []), ("posix", "clang", [PLAIN_POSIX])]
+)
+def test_under_address_and_undefined_behaviour_sanitizers(tmp_path, name, compiler, flags):
     flags = [*flags, "-g", "-O1", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
-    assert run(build(tmp_path, "gcc", *flags), EVERYTHING, *NOT_RANDOMISED).startswith(name)
+    assert run(build(tmp_path, compiler, *flags), EVERYTHING, *NOT_RANDOMISED).startswith(name)
 
 
 @pytest.mark.ci
 def test_under_thread_sanitizer(tmp_path):
-    program = build(tmp_path, "clang", "-g", "-O1", "-fsanitize=thread")
+    program = build(tmp_path, "gcc", "-g", "-O1", "-fsanitize=thread")
     run(program, ["public", "threads"], *NOT_RANDOMISED)
 
 

@@ -19,7 +19,8 @@ from arena._host.files import protect_inputs, replacing, write_pieces
 def folder(request, tmp_path, monkeypatch):
     """A folder with the files `a` and `b`, on a file system with or without O_TMPFILE."""
     if request.param == "named":
-        monkeypatch.setattr(os, "O_TMPFILE", os.O_DIRECTORY)  # What an old kernel makes of it.
+        # What an old kernel makes of it.
+        monkeypatch.setattr(os, "O_TMPFILE", os.O_DIRECTORY, raising=False)
     for name in OLD:
         (tmp_path / name).write_bytes(OLD[name])
     return tmp_path
