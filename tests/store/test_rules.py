@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import arena
+from arena._host import syncing
 from arena.store import Store, _digests
 from tests.core.support import MiB, run_python
 from tests.store.support import (
@@ -191,6 +192,20 @@ def test_3_bytes_are_synced_before_they_are_named(ctx, store, folder, monkeypatc
         folder.parent.stat().st_ino,
         (folder / "names").stat().st_ino,
     } <= synced
+
+
+def test_3_many_small_tensors_are_synced_at_once_before_any_is_named(
+    ctx, store, folder, monkeypatch
+):
+    seen, sync_file_system = [], syncing._sync_file_system
+
+    def note_sync(path):
+        seen.append((len(list(folder.glob("work/*/*"))), files(folder)))
+        return sync_file_system(path)
+
+    monkeypatch.setattr(syncing, "_sync_file_system", note_sync)
+    store.save("name", {str(number): ctx.put(np.int32(number)) for number in range(100)})
+    assert seen == [(100, [])]
 
 
 @pytest.mark.parametrize("damage", DAMAGE.values(), ids=DAMAGE)
