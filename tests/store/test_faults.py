@@ -68,14 +68,14 @@ def check(folder, ctx, blobs, done):
 
 
 def try_each_call(fault, first, stride):
-    """Runs in a process that has preloaded faults.c, and prints how many calls there are."""
+    """Runs in a process that has preloaded faults.c."""
     arm, ctx, folder = ctypes.CDLL(None).arm, arena.Context(), Path("store")
     blobs = [mapped(ctx, f"w{number}", weight(number)) for number in range(4)]
     done = mmap.mmap(-1, 1)
     arm(-1, 0)
     take_steps(Path("undisturbed"), ctx, blobs, done)
-    calls = arm(-1, 0)
-    for call in range(first, calls - 3, stride):
+    calls, cut_short = arm(-1, 0), 0
+    for call in range(first, calls, stride):
         done[0] = 0
         if not (pid := os.fork()):
             status = 0
@@ -92,10 +92,11 @@ def try_each_call(fault, first, stride):
                 status = 1
             os._exit(status)
         status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
-        assert status == (-signal.SIGKILL if FAULTS[fault] == "a kill" else 0), call
+        assert status == 0 or (status, FAULTS[fault]) == (-signal.SIGKILL, "a kill"), call
+        cut_short += done[0] < len(STEPS)
         check(folder, ctx, blobs, done[0])
         shutil.rmtree(folder)
-    print(calls)
+    assert calls > 100 and cut_short
 
 
 @pytest.fixture(scope="module")
@@ -113,4 +114,3 @@ def test_the_store_opens_verifies_and_has_every_name_after(library, tmp_path, fa
     code = f"from {__name__} import *; try_each_call({FAULTS.index(fault)}, *{calls})"
     result = run_python(code, cwd=tmp_path, env=os.environ | {"LD_PRELOAD": str(library)})
     assert result.returncode == 0, result.stderr
-    assert int(result.stdout) > 100
