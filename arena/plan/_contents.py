@@ -154,7 +154,9 @@ def _move(step: Step, arrays: list[NDArray[Any]], kernels: Kernels) -> list[NDAr
         first = len(elements)
         elements += step.operands[index].sizes().flat
         arrays[index] = np.arange(first, len(elements)).reshape(arrays[index].shape)
-    if any(map(_is_symbolic, arrays)):
+    # Beside an empty operand of the wrong shape, onnxruntime leaves some of a Concat unwritten.
+    has_gaps = step.op == "Concat" and len(elements) != step.results[0].count
+    if has_gaps or any(map(_is_symbolic, arrays)):
         raise DependsOnData
     return [objects([elements[i] for i in a.flat], a.shape) for a in kernels.evaluate(step, arrays)]
 

@@ -24,7 +24,7 @@ class Lengths:
     """The values of the unknowns in one run, each checked against its range as it is learnt."""
 
     def __init__(self) -> None:
-        self._known: dict[Size, sizes.Span] = {}
+        self._known: dict[Unknown, int] = {}
         self._shapes: dict[Shape, tuple[int, ...]] = {}
 
     def learn(self, symbol: Unknown, value: int) -> None:
@@ -33,7 +33,7 @@ class Lengths:
                 f"{symbol.label!r} is {value}, outside its bound {symbol.low}..{symbol.high}. "
                 "Make a plan with a wider bound"
             )
-        self._known[symbol] = (value, value)
+        self._known[symbol] = value
 
     def learn_elements(self, tensor: Tensor, array: NDArray[Any]) -> None:
         for symbol, element in zip(tensor.element_unknowns, array.flat, strict=False):
@@ -51,16 +51,19 @@ class Lengths:
                 self._length(size)
 
     def _length(self, size: Size) -> int:
-        pending = list(sizes.unknowns(size) - self._known.keys())
+        pending = self._missing(size)
         while pending:  # definitions can nest deeper than Python's stack
             symbol = pending[-1]
             if symbol.definition is None:
                 raise _NotYetKnown
-            if missing := sizes.unknowns(symbol.definition) - self._known.keys():
+            if missing := self._missing(symbol.definition):
                 pending += missing
             else:
-                self.learn(pending.pop(), int(sizes.span(symbol.definition, self._known)[0]))
-        return int(sizes.span(size, self._known)[0])
+                self.learn(pending.pop(), sizes.evaluate(symbol.definition, self._known))
+        return sizes.evaluate(size, self._known)
+
+    def _missing(self, size: Size) -> list[Unknown]:
+        return [symbol for symbol in sizes.unknowns(size) if symbol not in self._known]
 
 
 def checked_buffer(buffer: Any, size: int) -> NDArray[np.uint8]:

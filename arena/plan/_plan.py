@@ -41,7 +41,8 @@ def plan(model: ir.Model, bounds: Mapping[str, tuple[int, int]], *, seconds: flo
             f"model must be an onnx_ir.Model, as from arena.onnx.load, not {type(model)}"
         )
     graph = inlined(model)
-    with _work.limited(sum(1 for _ in graph.all_nodes())):
+    written = sum(1 for body in (model.graph, *model.functions.values()) for _ in body.all_nodes())
+    with _work.limited(written, sum(1 for _ in graph.all_nodes())):
         found = lifetimes(analyse(graph, bounds))
     return Plan(found, seconds)
 

@@ -209,6 +209,8 @@ def _sliced(length: Size, start: Size, end: Size, stride: Size) -> Size:
     # onnxruntime reads these as "all the way", in either direction.
     if end in (2**31 - 1, 2**63 - 1):
         end = length if stride > 0 else -length - 1
+    elif stride < 0 and not isinstance(end, int) and sizes.span(end)[1] >= 2**31 - 1:
+        return Measured([sizes.ceil_divide(length, -stride)])
     start, end = (index + length * sizes.less(index, 0) for index in (start, end))
     if stride > 0:
         distance = sizes.minimum(end, length) - sizes.maximum(start, 0)
@@ -228,7 +230,7 @@ def _concat(step: Step) -> Shapes:
     for part in reversed(shapes) if len(others) > 1 and not filled else ():
         is_filled = sizes.less(0, sizes.simplify(math.prod(part)))
         shape = [sizes.select(is_filled, new, old) for new, old in zip(part, shape, strict=True)]
-    shape[axis] = sum(shape[axis] for shape in shapes)
+    shape[axis] = sizes.total(shape[axis] for shape in shapes)
     return [shape]
 
 

@@ -29,7 +29,7 @@ _MOST_TERMS = 80
 _MOST_EXPANDED = 256  # terms
 _HIGHEST_POWER = 64
 _MOST_TO_CANCEL = 4096  # coefficients of a dense polynomial
-_STEPS_PER_SPAN, _STEPS_PER_PART, _STEPS_PER_TERM = 5, 10, 50
+_STEPS_PER_SPAN, _STEPS_PER_FRACTION, _STEPS_PER_PART, _STEPS_PER_TERM = 6, 20, 12, 100
 _DEEPEST = 4  # a search looks through so many definitions, and then trusts a range
 
 
@@ -111,16 +111,33 @@ _Sqrt = _function("sqrt", lambda x: x if x == math.inf else Fraction(math.sqrt(m
 _Broadcast = _function("broadcast", max)  # but 0 against 1 gives 0: see `_span`
 
 
-def span(size: Size, known: Mapping[Any, Span] | None = None) -> Span:
-    """Limits on `size`, by interval arithmetic. They are exact where `known` fixes each unknown."""
-    return (size, size) if isinstance(size, int) else _span(size, dict(known or {}))
+def span(size: Size) -> Span:
+    """Limits on `size`, by interval arithmetic."""
+    if isinstance(size, int):
+        return size, size
+    visited: dict[Any, Span] = {}
+    limits = _span(size, visited)
+    _work.spend(_steps_for(visited))
+    return limits
+
+
+def evaluate(size: Size, values: Mapping[Unknown, int]) -> int:
+    """A whole `size`, given at least the value of each of its unknowns."""
+    if isinstance(size, int):
+        return size
+    return int(_span(size, {symbol: (values[symbol],) * 2 for symbol in unknowns(size)})[0])
+
+
+def _steps_for(spans: Mapping[Any, Span]) -> int:
+    fractions = sum(isinstance(high, Fraction) for _, high in spans.values())
+    return _STEPS_PER_SPAN * len(spans) + _STEPS_PER_FRACTION * fractions
 
 
 def _span(size: Size, known: dict[Any, Span]) -> Span:
     if size in known:
         return known[size]
     if isinstance(size, Unknown):
-        if size.roots.isdisjoint(known):
+        if known.keys().isdisjoint(size.roots):
             return size.low, size.high
         low, high = (min(max(end, size.low), size.high) for end in _span(size.definition, known))
         known[size] = low, high
@@ -186,13 +203,13 @@ def _peak(
 
     Branch and bound: halve the box with the highest limit, until a corner reaches that limit.
     """
-    visited = 0
+    steps = 0
 
     def limit(box: Mapping[Unknown, Span]) -> Number:
-        nonlocal visited
+        nonlocal steps
         known: dict[Any, Span] = dict(box)
         highs = [max(f if isinstance(f, int) else _span(f, known)[1], 0) for f in factors]
-        visited += len(known)
+        steps += _steps_for(known)
         return _product((high, high) for high in highs)[1]
 
     ordered = sorted(symbols, key=lambda symbol: symbol.dummy_index)
@@ -201,9 +218,9 @@ def _peak(
     boxes = [(-limit(box), next(tie), box)]
     reached: Number = 0
     for _ in range(splits):
-        if not _work.may_search(_STEPS_PER_SPAN * visited):
+        if not _work.may_search(steps):
             break
-        visited = 0
+        steps = 0
         negated, _, box = boxes[0]
         for end in (0, 1):
             reached = max(reached, limit({s: (ends[end], ends[end]) for s, ends in box.items()}))
@@ -225,13 +242,20 @@ def simplify(size: Size) -> Size:
     """
     if isinstance(size, int):
         return size
-    if not size.is_Atom and (terms := _expanded_terms(size)) <= _MOST_EXPANDED:
-        _work.spend(_STEPS_PER_TERM * terms)
-        size = sympy.expand(size)
+    if not size.is_Atom:
+        size = _expanded(size)
     low, high = span(size)
     if low != high or isinstance(low, float):
         return size
     return int(low) if low.denominator == 1 else exact(low)
+
+
+@functools.lru_cache(4096)  # layers repeat
+def _expanded(size: Size) -> Size:
+    if (terms := _expanded_terms(size)) > _MOST_EXPANDED:
+        return size
+    _work.spend(_STEPS_PER_TERM * terms)
+    return sympy.expand(size)
 
 
 def _expanded_terms(size: Size) -> int:
@@ -302,6 +326,11 @@ def maximum(a: Size, b: Size) -> Size:
     return simplify(b if at_most(a, b) else a if at_most(b, a) else _apply(_Max, a, b))
 
 
+def total(terms: Iterable[Size]) -> Size:
+    """Python's `sum` takes quadratic time over expressions."""
+    return simplify(sympy.Add(*terms))
+
+
 def clamp(size: Size, low: Size, high: Size) -> Size:
     return minimum(maximum(size, low), high)
 
@@ -336,6 +365,7 @@ def quotient(a: Size, b: Size) -> Size:
     return simplify(ratio if isinstance(b, int) else _cancelled(ratio))
 
 
+@functools.lru_cache(4096)
 def _cancelled(ratio: Size) -> Size:
     """Common factors take time exponential in the unknowns to find, so large ones are left."""
     if _expanded_terms(ratio) > _MOST_EXPANDED:

@@ -11,7 +11,8 @@ from dataclasses import dataclass
 from arena.plan._errors import PlanError
 
 _STEPS_AT_FIRST = 1_000_000
-_STEPS_PER_NODE = 2_000
+_STEPS_PER_WRITTEN_NODE = 4_000
+_STEPS_PER_INLINED_NODE = 100  # far fewer, since a tiny file can spell out thousands
 
 
 @dataclass
@@ -24,8 +25,9 @@ _allowance: ContextVar[_Allowance] = ContextVar("allowance")
 
 
 @contextmanager
-def limited(nodes: int) -> Iterator[None]:
-    steps = _STEPS_AT_FIRST + _STEPS_PER_NODE * nodes
+def limited(written: int, inlined: int) -> Iterator[None]:
+    """For a model with so many nodes as it is written, and so many with its calls spelt out."""
+    steps = _STEPS_AT_FIRST + _STEPS_PER_WRITTEN_NODE * written + _STEPS_PER_INLINED_NODE * inlined
     token = _allowance.set(_Allowance(steps, steps))
     try:
         yield

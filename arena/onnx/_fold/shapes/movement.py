@@ -132,6 +132,8 @@ def transpose(op: Op, x: Value) -> Shape:
 
 def concat(op: Op, *parts: Value) -> Shape:
     shapes = [*map(shape_of, parts)]
+    if len({*map(len, shapes)}) > 1:
+        raise Unknowable
     axis = axis_in(len(shapes[0]), op.attrs["axis"])
     # The other lengths are equal, but onnxruntime overlooks that in a part with no elements.
     filled = [part for part in shapes if are_numbers(part) and 0 not in part]
