@@ -15,7 +15,7 @@ from collections.abc import Iterator, Mapping
 import onnx
 import onnx_ir as ir
 
-from arena.plan import _contents, _limits, _spatial, _work  # noqa: F401  (_spatial registers its rules)
+from arena.plan import _attention, _contents, _limits, _spatial, _work  # noqa: F401  (for the rules)
 from arena.plan import _sizes as sizes
 from arena.plan._bounds import Bounds, advice, declared_name, dynamic_axes
 from arena.plan._constants import constant_of, result_of

@@ -41,8 +41,9 @@ def plan(model: ir.Model, bounds: Mapping[str, tuple[int, int]], *, seconds: flo
             f"model must be an onnx_ir.Model, as from arena.onnx.load, not {type(model)}"
         )
     graph = inlined(model)
-    written = sum(1 for body in (model.graph, *model.functions.values()) for _ in body.all_nodes())
-    with _work.limited(written, sum(1 for _ in graph.all_nodes())):
+    bodies = [model.graph, *(function.graph for function in model.functions.values())]
+    written = sum(len([*body.all_nodes()]) for body in bodies)
+    with _work.limited(written, len([*graph.all_nodes()])):
         found = lifetimes(analyse(graph, bounds))
     return Plan(found, seconds)
 

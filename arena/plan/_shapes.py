@@ -12,6 +12,8 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from itertools import zip_longest
 
+import onnx_ir as ir
+
 from arena.plan import _sizes as sizes
 from arena.plan._graph import DependsOnData, Step
 from arena.plan._sizes import Size
@@ -278,6 +280,15 @@ def _top_k(step: Step) -> Shapes:
     return [_with_axis(shape, axis, sizes.minimum(k, shape[axis]))]
 
 
+@rule("com.microsoft.GatherBlockQuantized")
+def _gather_block_quantized(step: Step) -> Shapes:
+    table = step.shape()
+    if step.operands[0].dtype == ir.DataType.UINT8:  # its bytes are packed along the last axis
+        table[-1] *= 8 // step.attribute("bits", 4)
+    axis = range(len(table))[step.attribute("gather_axis", 0)]
+    return [table[:axis] + step.shape(1) + table[axis + 1 :]]
+
+
 @rule("NonZero")
 def _non_zero(step: Step) -> Shapes:
     return [[max(len(step.shape()), 1), Measured([1, *step.operands[0].factors])]]
@@ -305,25 +316,5 @@ def _unique(step: Step) -> Shapes:
 @rule("NonMaxSuppression")
 def _non_max_suppression(step: Step) -> Shapes:
     batches, classes, boxes = step.shape(1)
-    most, *_ = step.argument(2) or [0]
+    most, *_ = step.argument(2) or [boxes if step.input(2) else 0]
     return [[Measured([batches, classes, sizes.clamp(most, 0, boxes)]), 3]]
-
-
-@rule("Attention")
-def _attention(step: Step) -> Shapes:
-    def in_heads(index: int, count_name: str) -> list[Size]:
-        shape, heads = step.shape(index), step.attribute(count_name)
-        if len(shape) == 4:
-            return shape
-        return [shape[0], heads, shape[1], sizes.floor_divide(shape[2], heads)]
-
-    batch, heads, queries, _ = in_heads(0, "q_num_heads")
-    key, value = in_heads(1, "kv_num_heads"), in_heads(2, "kv_num_heads")
-    total = key[2] + (step.shape(4)[2] if step.input(4) else 0)
-    flat = len(step.shape()) == 3
-    return [
-        [batch, queries, heads * value[3]] if flat else [batch, heads, queries, value[3]],
-        _with_axis(key, 2, total),
-        _with_axis(value, 2, total),
-        [batch, heads, queries, total],
-    ]

@@ -46,7 +46,7 @@ def _conv_transpose(step: Step) -> Shapes:
         length, reach, stride, before, after = window
         full = (length - 1) * stride + reach + extra - before - after
         lengths.append(sizes.minimum(full, length * stride) if _pads_to_same(step) else full)
-    lengths = step.attribute("output_shape", lengths)[-len(kernel) :]
+    lengths = (step.attribute("output_shape") or lengths)[-len(kernel) :]
     return [[step.shape()[0], channels * step.attribute("group", 1), *lengths]]
 
 
@@ -82,26 +82,39 @@ def _unpool(step: Step) -> Shapes:
 def _resize(step: Step) -> Shapes:
     shape = step.shape()
     axes = step.attribute("axes") or range(len(shape))
-    old = [shape[axis] for axis in axes]
     policy = step.attribute("keep_aspect_ratio_policy", "stretch")
-
-    def scaled(length: Size, scale: Size) -> Size:
-        return sizes.to_float(sizes.to_float(length, 32) * scale, 32)
-
     if not (new := step.argument(3)):
         scales = step.argument(min(len(step.inputs) - 1, 2), "scales")  # before opset 11, no roi
-        new = [sizes.floor(scaled(*pair)) for pair in zip(old, scales, strict=True)]
-    elif policy != "stretch":
-        ratios = [sizes.quotient(a, sizes.maximum(b, 1)) for a, b in zip(new, old, strict=True)]
-        choose = sizes.minimum if policy == "not_larger" else sizes.maximum
-        scale = sizes.to_float(reduce(choose, ratios), 32)
-        new = [sizes.floor_divide(2 * scaled(length, scale) + 1, 2) for length in old]
-        for index, axis in enumerate(axes):
-            if axis < 0:  # onnxruntime then leaves the length as it was, against the standard
-                new[index] = Measured([sizes.maximum(old[index], new[index])])
-    for axis, length in zip(axes, new, strict=True):
-        shape[axis] = length
-    return [shape]
+        new = [sizes.floor(_scaled(shape[a], scale)) for a, scale in zip(axes, scales, strict=True)]
+    wanted = dict(zip(axes, new, strict=True))
+    if policy == "stretch" or not step.argument(3):
+        return [_with_lengths(shape, wanted)]
+    standard = _in_proportion(shape, wanted, policy)
+    if min(axes) >= 0:
+        return [standard]
+    # onnxruntime overlooks the axes that are counted from the end, against the standard.
+    actual = _in_proportion(shape, {axis: n for axis, n in wanted.items() if axis >= 0}, policy)
+    pairs = zip(standard, actual, strict=True)
+    return [[a if a == b else Measured([sizes.maximum(a, b)]) for a, b in pairs]]
+
+
+def _scaled(length: Size, scale: Size) -> Size:
+    return sizes.to_float(sizes.to_float(length, 32) * scale, 32)
+
+
+def _with_lengths(shape: list[Size], lengths: dict[int, Size]) -> list[Size]:
+    changed = list(shape)
+    for axis, length in lengths.items():
+        changed[axis] = length
+    return changed
+
+
+def _in_proportion(shape: list[Size], wanted: dict[int, Size], policy: str) -> list[Size]:
+    ratios = [sizes.quotient(n, sizes.maximum(shape[axis], 1)) for axis, n in wanted.items()]
+    choose = sizes.minimum if policy == "not_larger" else sizes.maximum
+    scale = sizes.to_float(reduce(choose, ratios or [1]), 32)
+    rounded = {axis: sizes.floor_divide(2 * _scaled(shape[axis], scale) + 1, 2) for axis in wanted}
+    return _with_lengths(shape, rounded)
 
 
 @rule("DepthToSpace")
@@ -126,9 +139,7 @@ def _affine_grid(step: Step) -> Shapes:
 def _center_crop_pad(step: Step) -> Shapes:
     shape = step.shape()
     axes = step.attribute("axes") or range(len(shape))
-    for axis, length in zip(axes, step.argument(1), strict=True):
-        shape[axis] = length
-    return [shape]
+    return [_with_lengths(shape, dict(zip(axes, step.argument(1), strict=True)))]
 
 
 @rule("Col2Im")

@@ -10,9 +10,9 @@ from dataclasses import dataclass
 
 from arena.plan._errors import PlanError
 
-_STEPS_AT_FIRST = 1_000_000
-_STEPS_PER_WRITTEN_NODE = 4_000
-_STEPS_PER_INLINED_NODE = 100  # far fewer, since a tiny file can spell out thousands
+_STEPS_AT_FIRST = 500_000
+_STEPS_PER_WRITTEN_NODE = 10_000
+_STEPS_PER_INLINED_NODE = 50  # far fewer, since a tiny file can spell out thousands
 
 
 @dataclass

@@ -31,6 +31,7 @@ class Case:
     operands: list[Operand | None]
     attributes: dict
     outputs: int
+    left_out: tuple[int, ...] = ()  # The places of outputs that the node does not ask for.
 
     def __str__(self):
         operands = [
@@ -44,13 +45,17 @@ class Case:
         return {f"i{index}": x for index, x in enumerate(self.operands) if x}
 
     @property
+    def slots(self):
+        return ["" if index in self.left_out else f"o{index}" for index in range(self.outputs)]
+
+    @property
     def results(self):
-        return [f"o{index}" for index in range(self.outputs)]
+        return [*filter(None, self.slots)]
 
     def model(self, shapes, after=(), outputs=None):
         """Operands that `shapes` names are inputs of those shapes, and the others constants."""
         names = [f"i{index}" if x else "" for index, x in enumerate(self.operands)]
-        node = helper.make_node(self.op, names, self.results, domain=self.domain)
+        node = helper.make_node(self.op, names, self.slots, domain=self.domain)
         for name, value in self.attributes.items():
             kind = onnx.AttributeProto.INTS if value == [] else None
             node.attribute.append(helper.make_attribute(name, value, attr_type=kind))

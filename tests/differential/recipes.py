@@ -184,6 +184,16 @@ def _constant_of_shape(g):
     return g.node(g.argument(g.shape()), value=g.maybe(value))
 
 
+@recipe("RandomNormal RandomUniform")
+def _random(g):
+    return g.node(shape=g.shape())
+
+
+@recipe("Multinomial")
+def _multinomial(g):
+    return g.node(g.data(g.shape(2, 2)), sample_size=g.maybe(g.length()), dtype=g.maybe(7))
+
+
 @recipe("Range")
 def _range(g):
     dtype = g.choice(["i8", "i8", "i4", "i2", "f4", "f8"])
@@ -365,7 +375,9 @@ def _with_a_row(g):
     if g.op == "BiasGelu":
         return g.node(g.data(shape), g.data(shape[-1:]))
     skip = g.data(g.choice([shape, g.broadcastable(shape)]))
-    return g.node(g.data(shape), skip, g.data(shape[-1:]))
+    case = g.node(g.data(shape), skip, g.data(shape[-1:]), outputs=g.choice([1, 4]))
+    case.left_out = (1, 2)
+    return case
 
 
 @recipe("BatchNormalization GroupNormalization InstanceNormalization")
@@ -385,33 +397,6 @@ def _recurrent(g):
     operands = g.data([steps, batch, width]), g.data([*rows, width]), g.data([*rows, hidden])
     options = {"hidden_size": hidden, "direction": direction, "layout": g.maybe(0)}
     return g.node(*operands, outputs=g.randint(1, 3), **options)
-
-
-@recipe("Attention")
-def _attention(g):
-    batch, queries, keys, past, width, value_width, shared = g.numbers(7, 1, 3)
-    heads = shared * g.randint(1, 2)
-    shapes = [heads, queries, width], [shared, keys, width], [shared, keys, value_width]
-    options = {}
-    if g.chance(0.5):
-        shapes = [[length, count * size] for count, length, size in shapes]
-        options = {"q_num_heads": heads, "kv_num_heads": shared}
-    if g.chance(0.5):
-        options["past_key"] = g.data([batch, shared, past, width])
-        options["past_value"] = g.data([batch, shared, past, value_width])
-        options["outputs"] = g.randint(3, 4)
-    return g.node(*(g.data([batch, *shape]) for shape in shapes), **options)
-
-
-@recipe("RotaryEmbedding")
-@recipe("RotaryEmbedding", "com.microsoft")
-def _rotary_embedding(g):
-    batch, heads, length, half = g.numbers(4, 1, 3)
-    is_flat = g.chance(0.5)
-    x = g.data([batch, length, heads * 2 * half] if is_flat else [batch, heads, length, 2 * half])
-    caches, positions = [g.data([4, half]), g.data([4, half])], g.data([batch, length], "i8")
-    operands = [positions, *caches] if g.domain else [*caches, positions]
-    return g.node(x, *operands, num_heads=heads if is_flat and not g.domain else None)
 
 
 @recipe("NegativeLogLikelihoodLoss SoftmaxCrossEntropyLoss")

@@ -23,6 +23,7 @@ def _window(g, kernel):
 
 
 @recipe("Conv ConvInteger ConvTranspose QLinearConv")
+@recipe("FusedConv", "com.microsoft")
 def _conv(g):
     kernel, group = g.numbers(g.choice([1, 1, 2, 2, 3]), 1, 3), g.choice([1, 1, 2])
     taken, made = g.numbers(2, 1, 2)
@@ -33,6 +34,8 @@ def _conv(g):
         weight[:2] = group * taken, made
         options["output_padding"] = g.maybe(g.numbers(len(kernel), 0, 1), 0.3)
         options["output_shape"] = g.maybe([n + g.randint(0, 3) for n in shape[2:]], 0.2)
+    elif g.op == "FusedConv":
+        return g.node(g.data(shape), g.data(weight), activation="Relu", **options)
     elif g.op != "Conv":
         dtype = "u1"
     x, w = g.data(shape, dtype), g.data(weight, dtype)

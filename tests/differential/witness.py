@@ -12,7 +12,7 @@ import onnx
 import onnxruntime
 import pytest
 
-from tests.differential import spatial_recipes  # noqa: F401  (It registers its recipes.)
+from tests.differential import attention_recipes, spatial_recipes  # noqa: F401  (for RECIPES)
 from tests.differential.cases import Draw
 from tests.differential.recipes import RECIPES
 

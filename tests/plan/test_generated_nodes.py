@@ -13,6 +13,8 @@ from tests.plan.support import run
 
 # What docs/plan.md says is refused, for nodes whose arguments are inputs.
 DEPENDS_ON_DATA = re.compile("has no bound|rank of .* is not known|rank depends on")
+# What the standard forbids, and onnxruntime makes some sense of by accident.
+INVALID = re.compile("Attention.*differ in rank")
 
 
 def disagreement(witness, case):
@@ -32,6 +34,8 @@ def disagreement(witness, case):
     try:
         planned = plan(ir.from_proto(proto), bounds, seconds=0)
     except PlanError as error:
+        if INVALID.search(str(error)):
+            return None
         is_fed = any(case.named[name].is_argument for name in shapes)
         may_depend = is_fed or case.op in ("GatherND", "Squeeze")  # their lengths set their rank
         return None if may_depend and DEPENDS_ON_DATA.search(str(error)) else f"{given}: {error}"

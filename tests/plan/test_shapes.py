@@ -9,7 +9,16 @@ from hypothesis import strategies as st
 
 from arena.plan import plan
 from arena.plan._kernels import KERNEL_ERRORS
-from tests.plan.support import assert_same, every_shape, feeds_for, parse, reference, run, values
+from tests.plan.support import (
+    assert_same,
+    check,
+    every_shape,
+    feeds_for,
+    parse,
+    reference,
+    run,
+    values,
+)
 
 END = 2**63 - 1
 CONSTANTS = {
@@ -226,3 +235,25 @@ def test_the_operators_that_onnxruntime_quantizes_to(node):
 def test_the_mask_of_an_old_dropout_has_its_operands_shape():
     nodes = "h, mask = Dropout(x)  y = Shape(mask)"
     assert assert_exact("float[n] x", nodes, {"n": (1, 4)}, 9, "int64 y") == 4
+
+
+def test_a_quantised_table_may_have_a_dynamic_width():
+    nodes = "y = com.microsoft.GatherBlockQuantized<block_size=16>(codes, c1, k)"
+    inputs, scales = "uint8[2, n] codes", np.ones((2, 1), np.float32)
+    assert assert_exact(inputs, nodes, {"n": (7, 8)}, k=scales) == 2
+
+
+@pytest.mark.parametrize(
+    ("nodes", "constants"),
+    [
+        ("y = Slice(x, m1, stop, c0, m1)", {}),
+        (
+            'y = Resize<axes=[-2, 1], keep_aspect_ratio_policy="not_larger">(x, , , k)',
+            {"k": [2, 9]},
+        ),
+    ],
+)
+def test_a_length_is_measured_where_onnxruntime_departs_from_the_standard(nodes, constants):
+    text = f"(float[n, 3] x, int64[1] stop) => (float y) {{ {nodes} }}"
+    model = parse(text, **CONSTANTS, **constants)
+    check(model, plan(model, {"n": (1, 4)}), feeds_for(model, n=4) | {"stop": np.array([END])})

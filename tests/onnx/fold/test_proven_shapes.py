@@ -33,7 +33,7 @@ class Scene:
         self._rng, self._hidden = rng, rng.choice([0, 0, 0.3, 0.6, 1])
         body = Body(None, has_initializers=True)
         inputs = [x and self._operand(Value(body), x) for x in case.operands]
-        outputs = [Value(body) for _ in case.results]
+        outputs = [Value(body) if name else None for name in case.slots]
         opset = 1 if case.domain else case.opset
         self.op = Op(case.op, inputs, outputs, opset, domain=case.domain)
         self.op.attrs = {name: _attribute(value) for name, value in case.attributes.items()}
@@ -86,7 +86,7 @@ def disagreement(case, outputs, rng):
     given = f"{case}, seen as {[value and (value.shape, value.content) for value in op.inputs]}"
     if inference.contradictions:
         return f"{given}: runs, although {inference.contradictions[op]}"
-    for value, array in zip(op.outputs, outputs, strict=True):
+    for value, array in zip(op.results, outputs, strict=True):
         if value.dtype not in (None, Type.from_numpy(array.dtype)):
             return f"{given}: gives {array.dtype}, not {value.dtype}"
         if value.shape is not None and not scene.holds(value.shape, array.shape):
@@ -149,7 +149,7 @@ def change_by_folding(ctx, witness, case):
         arena.onnx.fold(model)
         actual = witness.run(onnx_ir.to_proto(model), feeds)
     if actual and all(a.shape == b.shape for a, b in zip(actual, expected, strict=True)):
-        measured = zip(actual[: case.outputs], expected, strict=False)
+        measured = zip(actual[: len(case.results)], expected, strict=False)
         if all(np.array_equal(a, b) for a, b in measured):
             return None
-    return f"{case}, declared as {shapes}: gives {expected[: case.outputs]}, and folded {actual}"
+    return f"{case}, declared as {shapes}: gives {expected}, and folded {actual}"

@@ -177,3 +177,21 @@ def test_ranks_and_lengths_that_double_at_each_node_are_let_go(fold):
     text = f"(int64[1,1] r0, int64[3] t0) => (int64[1] y, int64[1] z) {{ {ranks} {lengths}"
     folded = fold(model(f"{text} y = Shape(r60)  z = Shape(t60) }}"), runs=False)
     assert (folded.ops.count("Gather"), folded.ops.count("Tile")) == (60, 60)
+
+
+def test_an_empty_operand_of_another_rank_makes_no_contradiction(fold):
+    text = "(float[1,0,2,2] e, float[1,2,2] x, float[3,2,2] z) => (float[A,B,C] y)"
+    assert not contradictions(fold, model(text + "{ y = Concat<axis=-3>(e, x, z) }"))
+
+
+@pytest.mark.parametrize(("room", "cached"), [(5, 7), (64, 64)])
+def test_shapes_are_followed_through_onnxruntimes_attention(fold, room, cached):
+    text = f"""(float[1,2,32] q, float[1,2,16] k, float[1,1,{room},16] past, int32[1] last)
+        => (int64[3] s, int64[4] t) {{
+        y, keys, values = com.microsoft.GroupQueryAttention<num_heads=2, kv_num_heads=1>(
+            q, k, k, past, past, last, total)
+        s = Shape(y)  t = Shape(values) }}"""
+    proto = model(text, total=np.int32(7))
+    proto.opset_import.add(domain="com.microsoft", version=1)
+    folded = fold(proto, runs=False)
+    assert (folded["s"].tolist(), folded["t"].tolist()) == ([1, 2, 32], [1, 1, cached, 16])

@@ -14,10 +14,8 @@ from arena.onnx._fold.shapes.lengths import (
     differ,
     entries,
     lengths_in,
-    product,
     shape_of,
     text,
-    total,
     unknowns,
     with_length,
 )
@@ -38,6 +36,11 @@ def along_an_axis(op: Op, x: Value, *_: Value | None) -> Shape:
 def normalization(op: Op, x: Value, *_: Value | None) -> list[Shape]:
     """Of the first output alone. Runtimes differ on the statistics that may follow it."""
     return [along_an_axis(op, x)]
+
+
+def skip_normalization(op: Op, x: Value, *_: Value | None) -> list[Shape | None]:
+    """The last output is the sum that was normalised, which feeds the next layer."""
+    return [shape_of(x), None, None, shape_of(x)]
 
 
 def dynamic_quantize(op: Op, x: Value) -> list[Shape]:
@@ -149,26 +152,6 @@ def einsum(op: Op, *operands: Value) -> Shape:
     if None in parts:
         raise Unknowable
     return tuple(length for part in parts for length in part or ())
-
-
-def attention(op: Op, query: Value, key: Value, value: Value, *rest: Value | None) -> list[Shape]:
-    def in_heads(x: Value, count: str) -> Shape:
-        if len(shape_of(x)) == 4:
-            return shape_of(x)
-        (batch, length, width), heads = shape_of(x), op.attrs[count]
-        return batch, heads, length, width // heads if type(width) is int else unknown()
-
-    batch, heads, queries, _ = in_heads(query, "q_num_heads")
-    keys, values = in_heads(key, "kv_num_heads"), in_heads(value, "kv_num_heads")
-    past = rest[1] if len(rest) > 1 else None
-    length = total([keys[2], shape_of(past)[2] if past else 0])
-    is_flat = len(shape_of(query)) == 3
-    width = product([heads, values[3]])
-    return [
-        (batch, queries, width) if is_flat else (batch, heads, queries, values[3]),
-        (batch, keys[1], length, keys[3]),
-        (batch, values[1], length, values[3]),
-    ]
 
 
 def same_rank(op: Op, x: Value, *_: Value | None) -> Shape:

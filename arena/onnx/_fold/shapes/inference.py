@@ -42,8 +42,9 @@ class Inference:
                 shapes = self._proven(op, STANDARD[op.type])
         elif _is_contributed(op):
             rule, typed_as = CONTRIBUTED[op.domain, op.type]
-            types = [like.dtype] if (like := op.input(typed_as)) else []
-            shapes = self._proven(op, rule)
+            shapes, like = self._proven(op, rule), op.input(typed_as)
+            dtype = like.dtype if like else None
+            types = [dtype, *(None if shape is None else dtype for shape in shapes[1:])]
         for index, value in enumerate(op.outputs):
             if value and value.producer is op:
                 shape = shapes[index] if index < len(shapes) else None
@@ -65,7 +66,7 @@ class Inference:
                 shapes = _apply(rule, op, inputs)
             except (Contradiction, *_MALFORMED):
                 shapes = []
-            if len(shapes) >= len(types) and all(map(are_numbers, shapes)):
+            if len(shapes) >= len(types) and all(s is not None and are_numbers(s) for s in shapes):
                 return list(zip(types, shapes, strict=False))
         return self._library.facts(op, inputs)
 
@@ -105,7 +106,7 @@ class Inference:
         )
 
 
-def _apply(rule: Rule, op: Op, inputs: Sequence[Value | None]) -> list[Shape]:
+def _apply(rule: Rule, op: Op, inputs: Sequence[Value | None]) -> Sequence[Shape | None]:
     found = rule(op, *inputs)
     return found if isinstance(found, list) else [found] * len(op.outputs)
 

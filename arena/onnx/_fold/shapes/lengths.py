@@ -14,7 +14,7 @@ MAX_RANK = 64
 _MOST_UNKNOWNS = 256  # In one length. A chain of broadcasts would take quadratic time without it.
 
 # Takes a node and its inputs. Gives the shape of all its outputs, or a list with one for each.
-Rule: TypeAlias = Callable[..., Shape | list[Shape]]
+Rule: TypeAlias = Callable[..., Shape | list[Shape] | list[Shape | None]]
 
 
 class Unknowable(Exception):

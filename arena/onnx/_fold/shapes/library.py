@@ -54,14 +54,15 @@ class Library:
         self._answers: dict[Any, list[_Answer]] = {}
 
     def types(self, op: Op, inputs: Sequence[Value | None]) -> list[Type | None]:
-        operands = [value and (value.dtype, None, None) for value in inputs]
+        operands = [(value.dtype, None, None) if value else None for value in inputs]
         return [dtype for dtype, _ in self._answer(op, operands)]
 
     def facts(self, op: Op, inputs: Sequence[Value | None]) -> list[Facts]:
         if any(map(_is_too_long, inputs[_SPELLS_A_SHAPE.get(op.type, len(inputs)) :])):
             return [(dtype, None) for dtype in self.types(op, inputs)]
         symbols: dict[Dim, str] = {}
-        answer = self._answer(op, [value and _signature(op, value, symbols) for value in inputs])
+        operands = [_signature(op, value, symbols) if value else None for value in inputs]
+        answer = self._answer(op, operands)
         dims = {name: dim for dim, name in symbols.items()}
         return [
             (

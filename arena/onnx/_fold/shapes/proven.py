@@ -7,8 +7,9 @@ of each of its definitions. It fails for an entry that it has no evidence for.
 from __future__ import annotations
 
 import functools
+from typing import NamedTuple
 
-from arena.onnx._fold.shapes import arithmetic, movement, spatial
+from arena.onnx._fold.shapes import arithmetic, attention, movement, spatial
 from arena.onnx._fold.shapes.lengths import Rule
 from arena.onnx._graph.schemas import schema_of
 
@@ -49,7 +50,7 @@ STANDARD: dict[str, Rule | None] = {
     **_each(spatial.global_pool, "GlobalAveragePool GlobalLpPool GlobalMaxPool"),
     **_each(spatial.pool, "AveragePool LpPool MaxPool"),
     **_each(spatial.resize, "Resize Upsample"),
-    "Attention": arithmetic.attention,
+    "Attention": attention.standard,
     "Concat": movement.concat,
     "ConstantOfShape": movement.constant_of_shape,
     "ConvTranspose": spatial.conv_transpose,
@@ -79,37 +80,48 @@ STANDARD: dict[str, Rule | None] = {
     **_each(
         None,
         """AffineGrid BlackmanWindow CenterCropPad Col2Im Compress Det GatherND GridSample GRU
-        HammingWindow HannWindow LSTM MaxRoiPool MaxUnpool MelWeightMatrix NonMaxSuppression OneHot
-        RNN RoiAlign STFT Unique""",
+        HammingWindow HannWindow LSTM MaxRoiPool MaxUnpool MelWeightMatrix Multinomial
+        NonMaxSuppression OneHot RandomNormal RandomUniform RNN RoiAlign STFT Unique""",
     ),
 }
 
 # Definitions that onnxruntime has no kernel for, by the opset that brought the first of them.
 _NO_WITNESS_FROM = {
     **dict.fromkeys(["Bernoulli", "RandomNormalLike", "RandomUniformLike"], 22),
+    **dict.fromkeys(["Multinomial", "RandomNormal", "RandomUniform"], 22),
     **dict.fromkeys(["GlobalLpPool", "MaxRoiPool", "RoiAlign"], 22),
     **dict.fromkeys(["DequantizeLinear", "QuantizeLinear"], 28),
 }
 
-# onnxruntime's own operators, each with the input that has the type of its first result.
-CONTRIBUTED: dict[tuple[str, str], tuple[Rule, int]] = {
-    ("", "SimplifiedLayerNormalization"): (arithmetic.normalization, 1),
-    **{
-        ("com.microsoft", name): (rule, typed_as)
-        for names, rule, typed_as in [
-            ("BiasGelu FastGelu Gelu QuickGelu RotaryEmbedding", arithmetic.unchanged, 0),
-            ("DequantizeLinear", arithmetic.unchanged, 1),
-            ("DynamicQuantizeMatMul", arithmetic.matmul, 0),
-            ("GatherBlockQuantized", movement.gather_block_quantized, 2),
-            ("MatMulIntegerToFloat", arithmetic.matmul, 2),
-            ("MatMulNBits", arithmetic.matmul_n_bits, 0),
-            ("QLinearAdd QLinearMul", arithmetic.quantized_elementwise, 0),
-            ("QuantizeLinear", arithmetic.unchanged, 2),
-            ("SkipLayerNormalization", arithmetic.normalization, 0),
-            ("SkipSimplifiedLayerNormalization", arithmetic.normalization, 0),
-        ]
-        for name in names.split()
-    },
+
+class Contributed(NamedTuple):
+    """One of onnxruntime's own operators, which onnx has no schema for."""
+
+    rule: Rule
+    typed_as: int  # The input that has the type of the results that the rule gives a shape for.
+
+
+def _microsoft(names: str, rule: Rule, typed_as: int = 0) -> dict[tuple[str, str], Contributed]:
+    return {("com.microsoft", name): Contributed(rule, typed_as) for name in names.split()}
+
+
+CONTRIBUTED = {
+    ("", "SimplifiedLayerNormalization"): Contributed(arithmetic.normalization, typed_as=1),
+    **_microsoft("Attention", attention.with_projections),
+    **_microsoft("BiasGelu FastGelu Gelu QuickGelu RotaryEmbedding", arithmetic.unchanged),
+    **_microsoft("DequantizeLinear", arithmetic.unchanged, typed_as=1),
+    **_microsoft("DynamicQuantizeMatMul", arithmetic.matmul),
+    **_microsoft("EmbedLayerNormalization", attention.embedding, typed_as=2),
+    **_microsoft("FusedConv", spatial.conv),
+    **_microsoft("GatherBlockQuantized", movement.gather_block_quantized, typed_as=2),
+    **_microsoft("GroupQueryAttention", attention.grouped),
+    **_microsoft("MatMulIntegerToFloat", arithmetic.matmul, typed_as=2),
+    **_microsoft("MatMulNBits", arithmetic.matmul_n_bits),
+    **_microsoft("MultiHeadAttention", attention.multi_head),
+    **_microsoft("QLinearAdd QLinearMul", arithmetic.quantized_elementwise),
+    **_microsoft("QuantizeLinear", arithmetic.unchanged, typed_as=2),
+    **_microsoft("SkipLayerNormalization", arithmetic.skip_normalization),
+    **_microsoft("SkipSimplifiedLayerNormalization", arithmetic.skip_normalization),
 }
 
 
