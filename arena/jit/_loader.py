@@ -120,7 +120,7 @@ class Loader:
             try:
                 return self._into_store(request, ctx, name, progress)
             except _STORE_ERRORS as error:
-                if name is not None:
+                if name is not None or error is progress.raised:
                     raise
                 cause = str(error)
         in_memory = InMemory(request)  # If the fault is the model's, this raises it again.

@@ -1,13 +1,16 @@
 """A store that fails costs time or memory. A model that is wrong is an error."""
 
 import resource
+import shutil
 import signal
+from pathlib import Path
 
 import pytest
 
 import arena
 from arena.cli import main
 from arena.jit import Loader
+from tests.core.support import run_python
 from tests.jit.support import assert_runs_like, layers, weight_files, write_adapter
 from tests.onnx.builders import write
 
@@ -109,12 +112,13 @@ def test_a_missing_or_damaged_model_is_an_error_and_no_warning(loader, model):
         loader.compile(model.with_name("none.onnx"))
 
 
-def test_an_interrupt_leaves_nothing_held(loader, model):
+@pytest.mark.parametrize("error", [KeyboardInterrupt, BrokenPipeError])
+def test_an_interrupt_leaves_nothing_held(loader, model, error):
     def interrupt(done, total):
         if done > 600:
-            raise KeyboardInterrupt
+            raise error
 
-    with pytest.raises(KeyboardInterrupt):
+    with pytest.raises(error):
         loader.compile(model, progress=interrupt)
     loader.store.gc()
     assert loader.store.stats().stored_bytes == 0
@@ -126,3 +130,41 @@ def test_a_closed_loader_refuses(model, tmp_path):
         pass
     with pytest.raises(arena.ArenaError, match="closed"):
         loader.compile(model)
+
+
+@pytest.mark.parametrize("damage", ["deleted", "zeroed"])
+def test_a_store_that_is_wrecked_under_a_loader_fills_again(loader, model, damage):
+    loader.compile(model)
+    if damage == "deleted":
+        shutil.rmtree(loader.store.folder)
+    else:
+        for file in filter(Path.is_file, Path(loader.store.folder).rglob("*")):
+            file.chmod(0o600)
+            file.write_bytes(bytes(100))
+    assert_runs_like(loader.compile(model).session(), model)
+    assert loader.compile(model).cached
+
+
+def test_a_read_only_store_serves_hits_and_warns_of_misses():
+    code = """
+import os, pathlib, subprocess, tempfile, warnings
+import arena
+from tests.jit.support import assert_runs_like, layers
+from tests.onnx.builders import write
+with tempfile.TemporaryDirectory() as folder:
+    model, store = write(layers(), pathlib.Path(folder, "m.onnx")), pathlib.Path(folder, "store")
+    arena.jit.Loader(store).compile(model)
+    with warnings.catch_warnings(action="ignore"):  # Imports what another user may not read.
+        arena.jit.Loader(model / "no store").compile(model, dims={"batch": 2}).session()
+    subprocess.run(["chmod", "-R", "a-w", store], check=True)
+    if os.geteuid() == 0:
+        subprocess.run(["chown", "-R", "65534", folder], check=True)
+        os.setuid(65534)
+    for dims in {}, {"batch": 2}:
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            variant = arena.jit.Loader(store, budget="8MiB").compile(model, dims=dims)
+        assert_runs_like(variant.session(), model)
+        print(variant.cached, ["Permission denied" in str(each.message) for each in caught])
+"""
+    run = run_python(code)
+    assert run.stdout == "True []\nFalse [True]\n", run.stderr

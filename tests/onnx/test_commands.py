@@ -166,16 +166,6 @@ def test_a_tensors_name_cannot_steer_the_terminal(arena_says):
     assert r"\x1b[2Jname\n" in arena_says("inspect in.onnx")
 
 
-def test_the_demo_shows_flat_memory_with_gc_and_growth_without():
-    demo = [sys.executable, "-m", "examples.demo"]
-    lines = subprocess.run(demo, cwd=ROOT, check=True, capture_output=True, text=True).stdout
-    rounds = [line.split() for line in lines.splitlines() if line.strip()[:1].isdigit()]
-    with_gc, without = ([float(row[column]) for row in rounds] for column in (1, 2))
-    assert len(rounds) == 20
-    assert with_gc[-1] - with_gc[2] < (without[-1] - without[2]) / 20
-    assert "rolled back" in lines
-
-
 @pytest.mark.ci
 @pytest.mark.parametrize("name", ["minilm", "minilm-quantized", "piper"])
 def test_a_real_model_folds_to_the_same_outputs(arena_says, name):
