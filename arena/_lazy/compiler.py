@@ -50,6 +50,7 @@ class _Unit:
         self.heap = heap
         self.wholes: dict[Handle, Whole] = {}
         self._nodes: dict[Handle, Node] = {}
+        self._operands: dict[Handle, Program] = {}
         self._stages: dict[Handle, Program | None] = {}
         self._waiting: list[tuple[Handle, Node | None]] = []
         self._programs: list[tuple[int, Program]] = []
@@ -85,8 +86,12 @@ class _Unit:
         self._programs.append((blob._id, program))
         return program
 
+    def _operand(self, blob: Handle) -> Program:
+        if blob not in self._operands:
+            self._operands[blob] = self.compile(blob, is_operand=True)
+        return self._operands[blob]
+
     def finish(self) -> list[tuple[Whole, Program]]:
-        operand = functools.cache(functools.partial(self.compile, is_operand=True))
         while self._waiting:
             blob, node = self._waiting.pop()
             if node is None:
@@ -94,7 +99,7 @@ class _Unit:
             else:
                 recipe = source_of(blob)
                 assert isinstance(recipe, Recipe)
-                node.operands = list(map(operand, recipe.operands))
+                node.operands = list(map(self._operand, recipe.operands))
 
         # What a node favours follows from its operands, which are older.
         parts: list[tuple[int, Node | Program]] = [(b._id, n) for b, n in self._nodes.items()]
