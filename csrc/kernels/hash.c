@@ -55,18 +55,18 @@ typedef struct {
     const char *from;
     size_t size;
     uint64_t hash;
-} Half;
+} HashedHalf;
 
 static void *hash_half(void *argument) {
-    Half *half = argument;
+    HashedHalf *half = argument;
     half->hash = hash_run(half->to, half->from, half->size);
     return NULL;
 }
 
 static uint64_t hash_halves(char *to, const char *from, size_t size, bool side_by_side) {
     size_t middle = round_up(size / 2, SEAM);
-    Half first = {to, from, middle, 0};
-    Half second = {to ? to + middle : NULL, from + middle, size - middle, 0};
+    HashedHalf first = {to, from, middle, 0};
+    HashedHalf second = {to ? to + middle : NULL, from + middle, size - middle, 0};
     if (side_by_side) {
         os_run_both(hash_half, &first, &second);
     } else {
