@@ -230,7 +230,7 @@ class Heap:
         ids, fate = ffi.new("arena_id[1024]"), ffi.new("arena_fate *")
         while count := lib.arena_freed(self._heap, ids, len(ids), fate):
             yield ffi.unpack(ids, count), _CAUSES[fate[0]]
-            lib.arena_bury(self._heap, ids[count - 1])
+            lib.arena_forget(self._heap, ids[count - 1])
 
     def _checkpoints(self) -> Any:
         if not self._thread.checkpoints:

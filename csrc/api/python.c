@@ -213,7 +213,7 @@ size_t arena_freed(arena_heap *heap, arena_id *ids, size_t capacity, arena_fate 
     return count;
 }
 
-void arena_bury(arena_heap *heap, arena_id last) {
+void arena_forget(arena_heap *heap, arena_id last) {
     heap_lock(heap);
     const Blob *until = table_find(heap, last);
     while (until && until->state == BLOB_FREED) take_freed(heap);

@@ -78,10 +78,10 @@ int arena_sweep(arena_heap *heap, arena_thread *thread, uint64_t began, const ar
 /* Frees a blob as soon as no other blob has it as an operand, whoever holds it. */
 void arena_abandon(arena_heap *heap, arena_id id);
 
-/* Lists freed blobs that share a fate. They take memory, and are listed, until `arena_bury`. */
+/* Lists freed blobs that share a fate. They take memory, and are listed, until `arena_forget`. */
 size_t arena_freed(arena_heap *heap, arena_id *ids, size_t capacity, arena_fate *fate);
 /* Takes the list up to and including this blob, unless that was done already. */
-void arena_bury(arena_heap *heap, arena_id last);
+void arena_forget(arena_heap *heap, arena_id last);
 
 /* ---- Kernels ---- */
 

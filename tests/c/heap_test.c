@@ -110,7 +110,7 @@ static void sweep(User *user) {
     CHECK(arena_sweep(user->heap, user->thread, began, roots, SLOTS, &(arena_collection){0}) == 0);
     for (size_t count; (count = arena_freed(user->heap, freed, 8, &(arena_fate){0}));) {
         CHECK(arena_hold(user->heap, user->thread, freed[0]) == ARENA_STALE);
-        arena_bury(user->heap, freed[count - 1]);
+        arena_forget(user->heap, freed[count - 1]);
     }
 }
 
