@@ -13,6 +13,7 @@ from arena._host.arguments import as_size
 from arena.plan._search import Array, Search, first_fit, loads
 
 ALIGNMENT = 64
+MOST_BYTES = 2**62
 
 # The first answer may overrun the limit by this much, so that `seconds=0` still gets a good one.
 _GRACE_SECONDS = 1.0
@@ -39,7 +40,7 @@ def pack(
     """
     started = time.monotonic()
     alignment = _bytes(alignment)
-    if not 0 < alignment < 2**62:
+    if not 0 < alignment < MOST_BYTES:
         raise ValueError(f"alignment must be a positive number of bytes, not {alignment}")
     if not seconds >= 0:
         raise ValueError(f"seconds must be 0 or more, not {seconds}")
@@ -80,7 +81,7 @@ def _table(buffers: Iterable[Sequence[Any]], alignment: int) -> Array:
         size += -size % alignment
         total += size
         rows.append((lower, upper, size))
-    if total >= 2**62:
+    if total >= MOST_BYTES:
         raise ValueError(f"the buffers add up to {total} bytes; the limit is 2**62")
     return np.array(rows, np.int64).reshape(-1, 3)
 

@@ -11,7 +11,8 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from arena.plan import _work
-from arena.plan._pack import ALIGNMENT, pack
+from arena.plan._errors import PlanError
+from arena.plan._pack import ALIGNMENT, MOST_BYTES, pack
 from arena.plan._svg import draw
 
 if TYPE_CHECKING:
@@ -64,6 +65,12 @@ class Plan:
 
     def __init__(self, lifetimes: Lifetimes, seconds: float) -> None:
         slots = lifetimes.slots
+        if sum(slot.size + ALIGNMENT for slot in slots) >= MOST_BYTES:
+            largest = max(slots, key=lambda slot: slot.size)
+            raise PlanError(
+                f"{largest.tensors[0].name!r} can take {largest.size} bytes, and all values "
+                "together have to stay under 2**62. Narrow the bounds"
+            )
         packing = pack([(slot.lower, slot.upper, slot.size) for slot in slots], ALIGNMENT, seconds)
         self._lifetimes, self._program = lifetimes, lifetimes.program
         self._places = {

@@ -280,6 +280,16 @@ def _top_k(step: Step) -> Shapes:
     return [_with_axis(shape, axis, sizes.minimum(k, shape[axis]))]
 
 
+@rule("GatherND")
+def _gather_nd(step: Step) -> Shapes:
+    shape, (*picks, depth), batch = step.shape(), step.shape(1), step.attribute("batch_dims", 0)
+    if not isinstance(depth, int):
+        raise ValueError("its rank depends on a dynamic length, the last of its indices")
+    if batch < 0 or batch + depth > len(shape):
+        raise ValueError(f"{len(shape)} axes are not {batch} of a batch and {depth} to index")
+    return [picks + shape[batch + depth :]]
+
+
 @rule("com.microsoft.GatherBlockQuantized")
 def _gather_block_quantized(step: Step) -> Shapes:
     table = step.shape()

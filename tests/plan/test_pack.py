@@ -1,6 +1,7 @@
 import itertools
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -72,9 +73,13 @@ def test_arrays_and_iterators_are_accepted():
     assert pack(np.array(buffers), seconds=0) == pack(iter(buffers), seconds=0) == expected
 
 
-def test_a_problem_too_big_to_search_is_still_improved():
+def test_a_problem_too_big_to_search_is_still_improved(monkeypatch):
+    ticks = itertools.count()  # A clock that advances when it is read, whatever the machine's load.
+    for module in (_pack, _search):
+        monkeypatch.setattr(module, "time", SimpleNamespace(monotonic=lambda: 100 * next(ticks)))
+    monkeypatch.setattr(_pack, "_GRACE_SECONDS", 1000)
     buffers = scattered(2, _search._MOST_TO_SEARCH + 500, 1000, 20)
-    improved = pack(buffers, seconds=0.5)
+    improved = pack(buffers, seconds=6000)
     assert improved.size < pack(buffers, seconds=0).size
     assert_valid(buffers, improved, 64)
 

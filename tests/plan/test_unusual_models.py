@@ -113,3 +113,9 @@ print(_private_bytes() - before)
 def test_the_scratch_memory_of_kernels_does_not_pile_up(pytestconfig):
     command = [sys.executable, "-c", KEPT_AFTER_A_RUN]
     assert int(subprocess.check_output(command, cwd=pytestconfig.rootpath)) < 48 << 20
+
+
+def test_a_node_that_crashes_onnxs_inference_is_refused():
+    text = "(float[1,4,5] x, int64[2,2,1] at) => (float y) { y = GatherND<batch_dims=-2>(x, at) }"
+    with pytest.raises(PlanError, match="cannot plan GatherND"):
+        plan(parse(text), {})

@@ -75,3 +75,9 @@ def python_calls(model):
 def test_work_grows_with_the_nodes(text):
     _warm, few, many = (python_calls(parse(text(n), yes=np.True_)) for n in (2, 40, 160))
     assert many < 4.4 * few
+
+
+def test_a_value_of_more_bytes_than_can_be_addressed_is_named():
+    model = parse("(float[a, b] x) => (float y) { y = Tile(x, times) }", times=[2**30] * 2)
+    with pytest.raises(PlanError, match=r"'y' can take \d+ bytes"):
+        plan(model, BOUNDS)

@@ -154,6 +154,8 @@ def _check_defined(op: Op, operands: Sequence[Data]) -> None:
             raise Refusal(
                 "undefined", "its opset makes a NaN of an infinity, and later ones do not"
             )
+    if op.type == "Unique" and "axis" in op.attrs and 0 in describe(operands[0])[1]:
+        raise Refusal("undefined", "onnxruntime ends the process on an empty operand")
     if op.type.startswith("TreeEnsemble") and not _is_forest(op.attrs):
         raise Refusal("unsupported", "its nodes are not trees with parents before children")
 

@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+import arena
 from arena.onnx._fold import fold_program
 from arena.onnx._fold.shapes import Inference
 from arena.onnx._graph.editing import editing
@@ -195,3 +196,15 @@ def test_shapes_are_followed_through_onnxruntimes_attention(fold, room, cached):
     proto.opset_import.add(domain="com.microsoft", version=1)
     folded = fold(proto, runs=False)
     assert (folded["s"].tolist(), folded["t"].tolist()) == ([1, 2, 32], [1, 1, cached, 16])
+
+
+@pytest.mark.parametrize(
+    "call",
+    ["GatherND<batch_dims=-2>(x, at)", "GatherND<batch_dims=-2>(w, at)", "Unique<axis=1>(e)"],
+)
+def test_a_node_that_crashes_the_libraries_stays(fold, call):
+    constants = {"w": normal(1, 4, 5), "at": np.zeros((2, 2, 1), np.int64), "e": normal(1, 1, 0, 3)}
+    proto = model(f"(float[1,4,5] x) => (float[N] y) {{ y = {call} }}", **constants)
+    loaded = fold.load(proto)
+    arena.onnx.fold(loaded)
+    assert len(loaded.graph) == 1

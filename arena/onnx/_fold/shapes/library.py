@@ -99,6 +99,8 @@ def _signature(op: Op, value: Value, symbols: dict[Dim, str]) -> tuple[Any, ...]
 def _ask_onnx(op: Op, operands: Sequence[tuple[Any, ...] | None]) -> list[_Answer]:
     assert op.schema
     nothing: list[Any] = [(None, None)] * len(op.outputs)
+    if op.type == "GatherND" and op.attrs.get("batch_dims", 0) < 0:
+        return nothing  # onnx would read before the first axis, and can crash.
     types, constants = {}, {}
     for index, operand in enumerate(operands):
         if operand:

@@ -220,6 +220,13 @@ def gather_elements(op: Op, x: Value, indices: Value) -> Shape:
     return shape_of(indices)
 
 
+def gather_nd(op: Op, x: Value, indices: Value) -> Shape:
+    old, (*picks, depth), batch = shape_of(x), shape_of(indices), op.attrs.get("batch_dims", 0)
+    if type(depth) is not int or batch < 0 or batch + depth > len(old):
+        raise Unknowable
+    return (*picks, *old[batch + depth :])
+
+
 def gather_block_quantized(op: Op, codes: Value, indices: Value, *_: Value | None) -> Shape:
     table, bits = shape_of(codes), op.attrs.get("bits", 4)
     if codes.dtype is None or len(table) < 2 or bits not in (4, 8):

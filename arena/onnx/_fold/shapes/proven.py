@@ -62,6 +62,7 @@ STANDARD: dict[str, Rule | None] = {
     "Flatten": movement.flatten,
     "Gather": movement.gather,
     "GatherElements": movement.gather_elements,
+    "GatherND": movement.gather_nd,
     "Gemm": arithmetic.gemm,
     "NonZero": arithmetic.non_zero,
     "Pad": movement.pad,
@@ -79,7 +80,7 @@ STANDARD: dict[str, Rule | None] = {
     "Unsqueeze": movement.unsqueeze,
     **_each(
         None,
-        """AffineGrid BlackmanWindow CenterCropPad Col2Im Compress Det GatherND GridSample GRU
+        """AffineGrid BlackmanWindow CenterCropPad Col2Im Compress Det GridSample GRU
         HammingWindow HannWindow LSTM MaxRoiPool MaxUnpool MelWeightMatrix Multinomial
         NonMaxSuppression OneHot RandomNormal RandomUniform RNN RoiAlign STFT Unique""",
     ),
