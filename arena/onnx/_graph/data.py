@@ -18,6 +18,7 @@ import onnx
 from numpy.typing import NDArray
 
 import arena
+from arena._host.recipes import peek
 from arena.onnx._types import Type as Type
 from arena.onnx._types import bytes_for as bytes_for
 
@@ -123,6 +124,8 @@ def read(data: Data) -> Array:
         return onnx.numpy_helper.to_array(tensor)
     if not isinstance(data, arena.Blob):
         return np.asarray(data)
+    if data.size <= SMALL and not data.operands:  # A model has hundreds of these.
+        return np.ndarray(data.shape, data.dtype, bytearray(peek(data, 0, data.nbytes)))
     array = np.empty(data.shape, data.dtype)
     flat, done = array.reshape(-1), 0
     for piece in pieces(data):
