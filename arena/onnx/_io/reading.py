@@ -179,7 +179,7 @@ class Source:
 
     def blob(self, element: Type, shape: tuple[int, ...], data: Content) -> arena.Blob:
         """What `tensor` gave, in the arena."""
-        if not isinstance(data, bytes):
+        if isinstance(data, arena.Blob):
             return data
         if (blob := self._small.get((element, shape, data))) is None:
             dtype, stored_shape = storage(element, shape)
@@ -199,7 +199,7 @@ class Source:
         if is_small and not message.external_data:
             return dtype, shape, data
         for field in DATA_FIELDS:
-            message.ClearField(field)  # type: ignore[arg-type]
+            message.ClearField(field)
         if is_small:
             data = message.raw_data = data if type(data) is bytes else data.numpy().tobytes()
         else:
