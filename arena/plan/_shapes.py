@@ -91,7 +91,20 @@ def _reduced(step: Step, axes: Iterable[int]) -> Shapes:
 @rule("MatMul MatMulInteger QLinearMatMul")
 @rule("com.microsoft.DynamicQuantizeMatMul com.microsoft.MatMulIntegerToFloat")
 def _matmul(step: Step) -> Shapes:
-    a, b = step.shape(0), step.shape(3 if step.op == "QLinearMatMul" else 1)
+    return _multiplied(step.shape(0), step.shape(3 if step.op == "QLinearMatMul" else 1))
+
+
+@rule("com.microsoft.FusedMatMul")
+def _fused_matmul(step: Step) -> Shapes:
+    def factor(shape: list[Size], name: str) -> list[Size]:
+        if step.attribute(f"transBatch{name}"):  # the rows come before the batch
+            shape = shape[1:-1] + shape[:1] + shape[1:][-1:]
+        return shape[:-2] + shape[-2:][::-1] if step.attribute(f"trans{name}") else shape
+
+    return _multiplied(factor(step.shape(0), "A"), factor(step.shape(1), "B"))
+
+
+def _multiplied(a: list[Size], b: list[Size]) -> Shapes:
     return [_broadcast(a[:-2], b[:-2]) + a[-2:-1] + b[1:][-1:]]
 
 

@@ -285,6 +285,19 @@ def _matmul(g):
     return g.node(*(g.data(shape, "f4" if g.op == "MatMul" else "u1") for shape in _factors(g)))
 
 
+@recipe("FusedMatMul", "com.microsoft")
+def _fused_matmul(g):
+    operands, flags = [], {}
+    for name, shape in zip("AB", _factors(g), strict=True):
+        flags[f"trans{name}"], flags[f"transBatch{name}"] = g.flag(), g.maybe(1, 0.2)
+        if flags[f"trans{name}"]:
+            shape[-2:] = shape[-2:][::-1]
+        if flags[f"transBatch{name}"]:
+            shape = shape[-2:-1] + shape[:-2] + shape[-1:]
+        operands.append(g.data(shape))
+    return g.node(*operands, **flags)
+
+
 @recipe("QLinearMatMul")
 @recipe("QLinearAdd QLinearMul", "com.microsoft")
 def _quantized_pair(g):

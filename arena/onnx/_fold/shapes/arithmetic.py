@@ -111,7 +111,20 @@ def range_(op: Op, start: Value, limit: Value, delta: Value) -> Shape:
 
 
 def matmul(op: Op, *inputs: Value) -> Shape:
-    a, b = shape_of(inputs[0]), shape_of(inputs[3 if op.type == "QLinearMatMul" else 1])
+    a, b = inputs[0], inputs[3 if op.type == "QLinearMatMul" else 1]
+    return _multiplied(shape_of(a), shape_of(b))
+
+
+def fused_matmul(op: Op, a: Value, b: Value) -> Shape:
+    def factor(shape: Shape, name: str) -> Shape:
+        if len(shape) < 2 or op.attrs.get(f"transBatch{name}"):
+            raise Unknowable
+        return (*shape[:-2], shape[-1], shape[-2]) if _flag(op, f"trans{name}", 0) else shape
+
+    return _multiplied(factor(shape_of(a), "A"), factor(shape_of(b), "B"))
+
+
+def _multiplied(a: Shape, b: Shape) -> Shape:
     if differ(a[-1], b[-2:][0]):
         raise Contradiction(f"shapes {text(a)} and {text(b)} cannot be multiplied")
     batch = a[:-2] if len(b) < 3 else broadcast_or_fail(a[:-2], b[:-2])

@@ -114,6 +114,7 @@ CONTRIBUTED = {
     **_microsoft("DynamicQuantizeMatMul", arithmetic.matmul),
     **_microsoft("EmbedLayerNormalization", attention.embedding, typed_as=2),
     **_microsoft("FusedConv", spatial.conv),
+    **_microsoft("FusedMatMul", arithmetic.fused_matmul),
     **_microsoft("GatherBlockQuantized", movement.gather_block_quantized, typed_as=2),
     **_microsoft("GroupQueryAttention", attention.grouped),
     **_microsoft("MatMulIntegerToFloat", arithmetic.matmul, typed_as=2),
