@@ -4,6 +4,7 @@ They are kept in $ARENA_MODELS (default ~/.cache/arena-models). Downloads need h
 exports torch and transformers. `python -m benchmarks.models [NAME...]` fetches them ahead of time.
 """
 
+import fcntl
 import os
 import shutil
 import subprocess
@@ -154,11 +155,15 @@ def path(name):
 def _make(name):
     folder = _folder(name)
     folder.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=folder.parent, prefix=".") as scratch:
-        draft = Path(scratch, name)
-        draft.mkdir()
-        _RECIPES[name](draft / "model.onnx")
-        draft.rename(folder)
+    with open(folder.parent / f".{name}.lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)  # Tests that run side by side ask for the same model.
+        if folder.exists():
+            return
+        with tempfile.TemporaryDirectory(dir=folder.parent, prefix=".") as scratch:
+            draft = Path(scratch, name)
+            draft.mkdir()
+            _RECIPES[name](draft / "model.onnx")
+            draft.rename(folder)
 
 
 if __name__ == "__main__":
