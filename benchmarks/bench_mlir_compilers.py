@@ -1,16 +1,29 @@
 """Whole models through IREE and XLA, compiled again and again in one process."""
 
+import ctypes
 import gc
 import io
 import runpy
 import sys
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
 from benchmarks import models
-from benchmarks.harness import ROOT, Figure, MiB, benchmark, command, isolated, resident
+from benchmarks.harness import (
+    ROOT,
+    Figure,
+    MiB,
+    benchmark,
+    best_seconds,
+    command,
+    isolated,
+    resident,
+)
 
 LENGTHS = (8, 16, 32, 64, 96, 128)
+BATCHES = range(1, 21)
 GROWTH = "Growth per compilation"
 
 
@@ -18,14 +31,33 @@ def example():
     return runpy.run_path(str(ROOT / "examples" / "iree_jit.py"))
 
 
-def logged(results):
+def allocated():
+    """The bytes that `malloc` has handed out. Unlike resident memory, this leaves out its holes."""
+
+    class MallocInfo(ctypes.Structure):
+        _fields_ = [("counts", ctypes.c_size_t * 10)]
+
+    mallinfo = ctypes.CDLL(None).mallinfo2
+    mallinfo.restype = MallocInfo
+    _, _, _, _, mapped, _, _, in_use, _, _ = mallinfo().counts
+    return mapped + in_use
+
+
+class Log(NamedTuple):
     """A sample of each result, and the mean growth in MiB of each compilation after the first."""
+
+    samples: list
+    resident: float
+    allocated: float
+
+
+def logged(results):
     samples, sizes = [], []
     for result in results:
         samples.append(np.ravel(result)[:64].copy())
         gc.collect()
-        sizes.append(resident() / MiB)
-    return samples, (sizes[-1] - sizes[0]) / (len(sizes) - 1)
+        sizes.append((resident(), allocated()))
+    return Log(samples, *np.subtract(sizes[-1], sizes[0]) / MiB / (len(sizes) - 1))
 
 
 def iree_with_arena(path):
@@ -69,70 +101,81 @@ def iree_without_arena(path):
 @benchmark
 def minilm_in_iree():
     """`examples/iree_jit.py`: MiniLM is specialised, compiled and run at six lengths in one MLIR
-    context. Without arena, the same loop gives IREE's importer the whole model. The last row leaves
-    out IREE's compiler and runtime, so the rest of the growth is theirs: the types, locations and
-    small attributes that the MLIR context keeps."""
+    context. Without arena, the same loop gives IREE's importer the whole model. The last two rows
+    tell whose the growth is. What stays allocated comes from IREE's compiler, whose types,
+    locations and attributes the MLIR context keeps. The rest is holes in the C heap."""
     path = models.path("minilm")
     importer = ("-m", "iree.compiler.tools.import_onnx", path, "--opset-version", "17")
     once = command(sys.executable, *importer, "-o", "/dev/null").peak / MiB
     ours, theirs = isolated(iree_with_arena, path), isolated(iree_without_arena, path)
-    np.testing.assert_allclose(ours.result[0], theirs.result[0], atol=1e-3)
+    np.testing.assert_allclose(ours.result.samples, theirs.result.samples, atol=1e-3)
     peer = "without arena"
     yield Figure("Peak", ours.peak / MiB, "MiB", "`iree-import-onnx` once", once, max_ratio=0.6)
     yield Figure("Peak", ours.peak / MiB, "MiB", peer, theirs.peak / MiB)
     yield Figure("Time", ours.seconds, "s", peer, theirs.seconds)
-    yield Figure(GROWTH, ours.result[1], "MiB", peer, theirs.result[1], at_most=10)
-    share = isolated(iree_without_the_compiler, path).result[1]
-    yield Figure(f"{GROWTH}, of specialising and importing alone", share, "MiB")
+    yield Figure(GROWTH, ours.result.resident, "MiB", peer, theirs.result.resident, at_most=10)
+    yield Figure("Of that, still allocated", ours.result.allocated, "MiB")
+    share = isolated(iree_without_the_compiler, path).result.allocated
+    yield Figure("The same, with IREE's compiler and runtime left out", share, "MiB")
 
 
-def jax_variants(mebibytes, count, options=None):
-    """One executable for each batch size, all of which stay. With `options`, without arena."""
+def jax_variants(way, mebibytes):
+    """The log of one executable for each batch size, all of which stay, and the time of a call."""
     import jax
 
     import arena
 
-    ctx, [device], variants = arena.Context(), jax.devices("cpu"), []
+    ctx, [device], calls, blobs = arena.Context(), jax.devices("cpu"), [], []
     weight = np.random.default_rng(0).random((mebibytes * 64, 4096), np.float32)
 
-    def hoisted(lowered):
-        module = lowered.compiler_ir("stablehlo").operation.clone()
+    def layer(x, w=weight):
+        return x @ (jax.lax.transpose(w, (1, 0)) * 0.5)
+
+    def with_arena(x):
+        module = jax.jit(lambda x: layer(x)).lower(x).compiler_ir("stablehlo").operation.clone()
         arena.mlir.fold(ctx, module)
-        blobs, bytecode = arena.mlir.hoist(ctx, module), io.BytesIO()
-        ctx.gc([blobs, variants])
+        blobs.append(arena.mlir.hoist(ctx, module))
+        ctx.gc(blobs)
+        bytecode = io.BytesIO()
         module.write_bytecode(bytecode)
         executable = device.client.compile_and_load(bytecode.getvalue(), [device])
-        weights = [jax.device_put(blob.numpy()) for blob in blobs]
-        return (lambda x: executable.execute([x, *weights])[0]), blobs
+        weights = [jax.device_put(blob.numpy()) for blob in blobs[-1]]
+        return lambda: executable.execute([x, *weights])[0]
+
+    def as_a_constant(x):
+        return partial(jax.jit(lambda x: layer(x)).lower(x).compile(), x)
+
+    def as_an_argument(x):
+        return partial(jax.jit(layer).lower(x, on_device).compile(), x, on_device)
+
+    on_device = jax.device_put(weight) if way == "argument" else None
+    compiled = {"arena": with_arena, "constant": as_a_constant, "argument": as_an_argument}[way]
 
     def output(batch):
-        x = jax.numpy.ones((batch, 4096))
-        lowered = jax.jit(lambda x: x @ (jax.lax.transpose(weight, (1, 0)) * 0.5)).lower(x)
-        variants.append(hoisted(lowered) if options is None else (lowered.compile(options), None))
+        calls.append(compiled(jax.numpy.ones((batch, 4096))))
         jax.clear_caches()  # They keep each module, and with it a copy of the weight.
-        return variants[-1][0](x)
+        return calls[-1]()
 
-    return logged(map(output, range(1, count + 1)))
+    log = logged(map(output, BATCHES))
+    return log, *best_seconds(lambda: calls[-1]().block_until_ready())
 
 
 @benchmark
 def jax_in_xla():
     """Twenty JAX compilations of `x @ (w.T * 0.5)` over one weight, each for another batch size.
-    All the executables stay. With arena, each module goes through `fold` and `hoist`. XLA at its
-    defaults folds so slowly that it gets only three; with its folding off, it gets all twenty."""
-    ours, small = isolated(jax_variants, 64, 20), isolated(jax_variants, 4, 20)
-    growth = ours.result[1]
-    yield Figure(f"{GROWTH}, 4 MiB weight", small.result[1], "MiB")
-    yield Figure(
-        "What 60 MiB more of weight add to that", growth - small.result[1], "MiB", at_most=1
-    )
-    peers = {
-        "XLA": (3, {}),
-        "XLA, no folding": (20, {"xla_disable_hlo_passes": "constant_folding"}),
-    }
-    for peer, (count, options) in peers.items():
-        theirs = isolated(jax_variants, 64, count, options)
-        np.testing.assert_allclose(ours.result[0][:count], theirs.result[0], rtol=1e-4)
-        yield Figure(f"{GROWTH}, 64 MiB weight", growth, "MiB", peer, theirs.result[1])
+    All the executables stay. With arena, each module goes through `fold` and `hoist`. Without it,
+    XLA folds the constant, and its executables share the result. Or the program is rewritten to
+    take the weight as an argument, and nothing is folded."""
+    ours = isolated(jax_variants, "arena", 64)
+    (log, call), (small, _) = ours.result, isolated(jax_variants, "arena", 4).result
+    yield Figure(f"{GROWTH}, 4 MiB weight", small.resident, "MiB")
+    extra = log.resident - small.resident
+    yield Figure("What 60 MiB more of weight add to that", extra, "MiB", at_most=1)
+    for peer, way in {"XLA": "constant", "XLA, given an argument": "argument"}.items():
+        theirs = isolated(jax_variants, way, 64)
+        their_log, their_call = theirs.result
+        np.testing.assert_allclose(log.samples, their_log.samples, rtol=1e-4)
+        yield Figure(f"{GROWTH}, 64 MiB weight", log.resident, "MiB", peer, their_log.resident)
         yield Figure("Peak", ours.peak / MiB, "MiB", peer, theirs.peak / MiB)
-        yield Figure("Time per compilation", ours.seconds / 20, "s", peer, theirs.seconds / count)
+        yield Figure("Time of all twenty", ours.seconds, "s", peer, theirs.seconds)
+        yield Figure("Time of a call", call * 1e3, "ms", peer, their_call * 1e3)
