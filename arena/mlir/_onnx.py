@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 from arena import ArenaError, Blob, BudgetExceededError, Context, FormatError
-from arena.mlir._bindings import Attribute, MlirContext, Module, bindings, load_dialects
+from arena.mlir._bindings import Attribute, MlirContext, Module, Type, bindings, load_dialects
 from arena.mlir._constants import resource
 
 if TYPE_CHECKING:
@@ -28,7 +28,7 @@ def from_onnx(model: onnx_ir.Model, mlir_context: MlirContext) -> Module:
     import onnx_ir
 
     from arena.mlir._skeleton import skeleton
-    from arena.onnx import BlobTensor, constants
+    from arena.onnx._model import BlobTensor, context_of
 
     if not isinstance(model, onnx_ir.Model):
         raise TypeError(f"expected a model from arena.onnx.load, not {type(model).__name__}")
@@ -41,7 +41,7 @@ def from_onnx(model: onnx_ir.Model, mlir_context: MlirContext) -> Module:
     blobs = {name: each.blob for name, each in tensors.items() if isinstance(each, BlobTensor)}
     if not tensors:
         return _imported(proto, {}, mlir_context)
-    ctx = next(iter((blobs or constants(model)).values())).context
+    ctx = context_of(model)
     _require_room(ctx, blobs.values())
     with ctx.speculate() as checkpoint:
         blobs |= {name: ctx.put(tensors[name].numpy()) for name in tensors.keys() - blobs.keys()}
@@ -78,6 +78,10 @@ def _imported(
                 mlir_type = self.tensor_proto_to_builtin_type(tensor)
                 return resource(blobs[tensor.name], mlir_type, aligned=False)
             return super().tensor_proto_to_attr(tensor)
+
+        def type_proto_to_type(self, proto: onnx.TypeProto | str) -> Type:
+            # Only an output that is left out has no type, which is no cause for a warning.
+            return self.get_none_type() if proto == "" else super().type_proto_to_type(proto)
 
     with _as_format_error():
         info = ModelInfo(proto)

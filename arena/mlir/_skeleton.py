@@ -5,6 +5,8 @@ that takes little memory whatever the model's size. The inputs then become initi
 """
 
 from collections.abc import Iterator
+from contextlib import suppress
+from functools import partial
 
 import onnx
 import onnx_ir as ir
@@ -31,7 +33,7 @@ def skeleton(model: ir.Model) -> tuple[onnx.ModelProto, dict[str, ir.TensorProto
     model.graph.inputs.extend(inputs)
     weights = _weights_to_inputs(model.graph)
 
-    proto = onnx.shape_inference.infer_shapes(to_raised_proto(model), data_prop=True)
+    proto = _with_shapes(model)
     proto.graph.name = "main"
     _require_ranks(proto.graph)
 
@@ -51,6 +53,23 @@ def _require_known(node: ir.Node) -> None:
     if not is_known:
         operator = f"{node.domain}.{node.op_type}".lstrip(".")
         raise FormatError(f"node {node.name!r} is a {operator!r}, which IREE does not have")
+
+
+def _with_shapes(model: ir.Model) -> onnx.ModelProto:
+    """onnxruntime shrugs at a wrongly declared shape, but IREE would compile for it."""
+    graphs = [model.graph, *model.graph.subgraphs()]
+    results = [value for node in model.graph.all_nodes() for value in node.outputs]
+    for value in (*results, *(value for graph in graphs for value in graph.inputs)):
+        if value.shape is not None and any(isinstance(n, int) and n < 0 for n in value.shape):
+            value.shape = ir.Shape(None if isinstance(n, int) and n < 0 else n for n in value.shape)
+
+    infer = partial(onnx.shape_inference.infer_shapes, strict_mode=True, data_prop=True)
+    with suppress(FormatError, onnx.shape_inference.InferenceError):
+        return infer(to_raised_proto(model))
+    for value in results:
+        if (node := value.producer()) is not None and not node.domain:
+            value.shape = None
+    return infer(to_raised_proto(model))
 
 
 def _weights_to_inputs(main: ir.Graph) -> dict[str, ir.TensorProtocol]:

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import arena
+from arena._host.lending import lend_unaligned
 from arena.mlir._registry import find_registry
 from tests.mlir.modules import assert_same_bits, function, literal, operations, with_resource
 
@@ -85,7 +86,7 @@ def test_a_misaligned_blob_is_lent_in_place_only_on_request(ctx, tmp_path):
     large = np.arange(1 << 18, dtype=np.float32)
     (tmp_path / "data").write_bytes(b"1" + large.tobytes())
     blob = ctx.map_file(tmp_path / "data", np.float32, large.shape, offset=1)
-    in_place = blob.lend(aligned=False)
+    in_place = lend_unaligned(blob)
     assert ctx.stats().resident_bytes == 0
     aligned = np.frombuffer(blob.lend(), np.float32)
     assert aligned.flags.aligned and blob.numpy().flags.aligned

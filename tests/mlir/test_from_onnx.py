@@ -175,6 +175,28 @@ def test_a_weight_may_be_an_output_or_a_plain_tensor(ctx, load, imported):
     assert large_blobs(ctx, imported(loaded)) == [ctx.put(-normal(512))]
 
 
+def test_a_long_list_of_floats_is_a_weight_too(ctx, load, imported):
+    proto = model("(float[512] x) => (float[512] y) { w = Constant()  y = Add(x, w) }")
+    proto.graph.node[0].attribute.append(
+        onnx.helper.make_attribute("value_floats", range(512), attr_type=onnx.AttributeProto.FLOATS)
+    )
+    assert large_blobs(ctx, imported(load(proto))) == [ctx.put(np.arange(512, dtype="f4"))]
+
+
+@pytest.mark.parametrize("opset", [11, 18])
+@pytest.mark.parametrize(("x", "y", "result"), [(2, 7, 7), (2, 9, 7), (2, -1, 7), (-1, -1, "?")])
+def test_a_wrongly_declared_shape_is_not_compiled_for(load, imported, opset, x, y, result):
+    text = f"(float[{x}] x) => (float[{y}] y) {{ c = Concat<axis=0>(x, w)  y = Neg(c) }}"
+    module = imported(load(model(text, opset=opset, w=normal(5))))
+    assert set(re.findall(r"\) -> !torch.vtensor<\[(.*?)\]", str(module))) == {"5", str(result)}
+
+
+@pytest.mark.filterwarnings("error")
+def test_an_output_may_be_left_out(load, imported):
+    text = "(float[1,512] x) => (float[1,512] y) { y, , d = LayerNormalization(x, w) }"
+    assert "!torch.none, " in str(imported(load(model(text, w=normal(512)))))
+
+
 def test_the_lengths_of_a_long_split_still_give_shapes(load, imported):
     parts = ", ".join(f"p{i}" for i in range(130))
     text = f"(float[260] x) => (float[2] y) {{ {parts} = Split(x, lengths)  y = Neg(p7) }}"
@@ -208,6 +230,7 @@ def test_the_output_of_irees_own_command_is_externalized_and_reported(ctx, iree,
             {},
             "'g', from FastGelu.*onnxruntime's own",
         ),
+        ("(float[2] x, float[3] z) => (float[2] y) { y = Add(x, z) }", {}, "Incompatible dim"),
         ("(float[] x) => (float[] y) { y = Neg(x) }", {}, "type and rank of 'x', an input"),
         (
             "(float[4] x, int64[N] s) => (float y) { r = Reshape(x, s)  y = ReduceSum(r) }",
