@@ -57,6 +57,4 @@ def _follow(call: Op, inference: Inference, visited: Iterator[int], depth: int) 
 
     for result, output in zip(call.outputs, map(find, body.outputs), strict=False):
         if result and output and result.producer is call:
-            result.dtype = output.dtype or result.dtype
-            if output.shape is not None and result.static_shape is None:
-                result.shape = output.shape
+            result.dtype, result.shape = output.dtype or result.dtype, output.shape

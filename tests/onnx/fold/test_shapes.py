@@ -108,6 +108,15 @@ def test_shapes_are_followed_through_each_call_on_its_own(fold):
     assert (folded["s"].tolist(), folded["t"].tolist()) == ([3, 2], [6, 5, 4])
 
 
+@pytest.mark.parametrize(("body", "left"), [("Neg(x)", []), ("local.Custom(x)", ["F", "Shape"])])
+def test_a_stale_declaration_of_a_calls_result_is_not_believed(fold, body, left):
+    text = f"""(float[4,3] x) => (int64[2] y) <float[1,3] r> {{ r = local.F(x)  y = Shape(r) }}
+        <domain: "local", opset_import: ["": 18, "local": 1]> F (x) => (y) {{ y = {body} }}"""
+    folded = fold(model(text), runs=False)
+    assert folded.ops == left
+    assert left or folded["y"].tolist() == [4, 3]
+
+
 def test_an_attribute_that_a_function_only_passes_on_tells_no_shape(fold):
     text = """(float[2,3] x) => (int64[2] y) { y = local.Outer<exact=0>(x) }
         <domain: "local", opset_import: ["": 18, "local": 1]> Outer <exact> (x) => (y) {

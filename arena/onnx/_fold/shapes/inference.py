@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+import onnx
+
 from arena.onnx._fold.shapes.lengths import MAX_RANK, Contradiction, Rule, Unknowable, are_numbers
 from arena.onnx._fold.shapes.library import Facts as Facts
 from arena.onnx._fold.shapes.library import Library, result_types
@@ -48,7 +50,7 @@ class Inference:
         for index, value in enumerate(op.outputs):
             if value and value.producer is op:
                 shape = shapes[index] if index < len(shapes) else None
-                if shape is None and not op.schema:
+                if shape is None and _is_opaque(op):
                     shape = self._declared(op, value)
                 value.shape = shape if shape is None or len(shape) <= MAX_RANK else None
                 value.content = None
@@ -109,6 +111,11 @@ class Inference:
 def _apply(rule: Rule, op: Op, inputs: Sequence[Value | None]) -> Sequence[Shape | None]:
     found = rule(op, *inputs)
     return found if isinstance(found, list) else [found] * len(op.outputs)
+
+
+def _is_opaque(op: Op) -> bool:
+    """Whether neither the model nor any opset of the standard says what the operator does."""
+    return not (op.schema or op.callee or onnx.defs.has(op.type, op.domain))
 
 
 def _is_contributed(op: Op) -> bool:
