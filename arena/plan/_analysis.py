@@ -24,7 +24,7 @@ from arena.plan._graph import SMALL, DependsOnData, Program, Shape, Step, Tensor
 from arena.plan._inlining import Names, subgraphs
 from arena.plan._kernels import KERNEL_ERRORS, Inference, Kernels
 from arena.plan._shapes import RULES, Measured
-from arena.plan._sizes import Size, Unknown
+from arena.plan._spans import Size, Unknown, largest, named, roots, span, unknown, unknowns
 
 _MOST_AXES = 64
 # Of a domain that a model does not import, onnxruntime takes the newest opset.
@@ -55,7 +55,7 @@ class _Analysis:
             [*graph.inputs, *(value for node in graph.all_nodes() for value in node.outputs)],
         )
         self._dimensions = {
-            name: sizes.simplify(sizes.unknown(name, self._bounds.ranges[name], from_data=False))
+            name: sizes.simplify(unknown(name, self._bounds.ranges[name], from_data=False))
             for name in self._bounds.dimensions
         }
         for value in fed:
@@ -150,19 +150,19 @@ class _Analysis:
         opsets = tuple((name, self._opsets.get(name, 1)) for name in sorted({"", proto.domain}))
         step = Step(node.name or str(outputs[0].name), proto, opsets, operands)
         _work.spend(len(step.signature) // 16)
-        named = [value for value in outputs if value.name]
+        present = [value for value in outputs if value.name]
 
         measured: dict[int, Unknown] = {}
-        for value, (dtype, dims) in zip(named, self._outputs_of(step, named), strict=True):
+        for value, (dtype, dims) in zip(present, self._outputs_of(step, present), strict=True):
             if len(dims) > _MOST_AXES:
                 raise ValueError(f"{value.name!r} has {len(dims)} axes; the limit is {_MOST_AXES}")
             tensor = self._define(value, dtype, ())
             for axis, dim in enumerate(dims):
                 if isinstance(dim, Measured):
-                    limit = sizes.largest(*dim.limit) if dim.limit else math.inf
-                    fresh = sizes.unknown(f"{tensor.name}[{axis}]", (0, limit))
+                    limit = largest(*dim.limit) if dim.limit else math.inf
+                    fresh = unknown(f"{tensor.name}[{axis}]", (0, limit))
                     # Outputs that share one Measured have one length.
-                    shared = measured.setdefault(id(dim), fresh) if len(named) > 1 else fresh
+                    shared = measured.setdefault(id(dim), fresh) if len(present) > 1 else fresh
                     dim = tensor.axis_unknowns[axis] = shared
                 tensor.shape += (self._length(sizes.maximum(dim, 0), value, axis),)
             varying = frozenset(Counter(dim for dim in tensor.shape if dim != 1).items())
@@ -222,17 +222,17 @@ class _Analysis:
         """`size`, or a name for it if it has a bound of its own, needs one, or is unwieldy."""
         size = self._named_sizes.get(size, size)
         label = f"{value.name}[{axis}]"
-        data = [symbol for symbol in sizes.unknowns(size) if symbol.from_data]
+        data = [symbol for symbol in unknowns(size) if symbol.from_data]
         bound = None
         if data:
             bound = self._bounds.for_data(label, declared_name(value, axis), value.name)
-        low, high = sizes.span(size)
+        low, high = span(size)
         if not isinstance(size, Unknown) and (bound or high == math.inf or sizes.is_unwieldy(size)):
             # An unbounded length gets a name of its own, which a later value may yet bound,
             # unless it only waits for another such name.
             waits = all(s.high < math.inf or s.definition is not None for s in data)
             if bound or not waits or sizes.is_unwieldy(size):
-                size = self._named_sizes.setdefault(size, sizes.named(label, size))
+                size = self._named_sizes.setdefault(size, named(label, size))
                 size.low = max(size.low, 0)
         if bound:
             # What was concluded from the wider range still holds.
@@ -240,8 +240,8 @@ class _Analysis:
             size.low, size.high = max(size.low, least), min(size.high, most)
             if size.low > size.high:
                 raise PlanError(f"{size.label!r} is {low}..{high}, so never {least}..{most}")
-        low, high = sizes.span(size)
-        if low >= 2**63 or (2**63 <= high < math.inf and sizes.largest(size) >= 2**63):
+        low, high = span(size)
+        if low >= 2**63 or (2**63 <= high < math.inf and largest(size) >= 2**63):
             raise PlanError(f"{label!r} can be longer than 64 bits can count. Narrow the bounds")
         return size
 
@@ -254,17 +254,15 @@ class _Analysis:
         bound = self._bounds.for_data(tensor.name)
         if bound or tensor.contents is None:
             within = bound[1] if bound else _limits.within(tensor) or within
-            tensor.element_unknowns = [
-                sizes.unknown(tensor.name, within) for _ in range(tensor.count)
-            ]
+            tensor.element_unknowns = [unknown(tensor.name, within) for _ in range(tensor.count)]
             tensor.contents = objects(tensor.element_unknowns, tensor.shape)
 
     def _check_bounded(self) -> None:
         for step in self._steps:
             for tensor in step.results:
                 for axis, dim in enumerate(tensor.shape):
-                    if sizes.span(dim)[1] == math.inf:
-                        causes = filter(None, map(self._uncomputed.get, sizes.roots(dim)))
+                    if span(dim)[1] == math.inf:
+                        causes = filter(None, map(self._uncomputed.get, roots(dim)))
                         cause = min(causes, default=None)
                         cause = cause or f"{step} takes the length of axis {axis} from data"
                         name = f"{tensor.name}[{axis}]"

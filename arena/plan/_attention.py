@@ -10,7 +10,7 @@ import math
 from arena.plan import _sizes as sizes
 from arena.plan._graph import DependsOnData, Step
 from arena.plan._shapes import Shapes, rule
-from arena.plan._sizes import Size
+from arena.plan._spans import Size
 
 _FIRST_WITHOUT_KERNEL = 25  # From this opset on, onnxruntime runs the definition of Attention.
 

@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from arena.plan import _sizes as sizes
 from arena.plan._graph import SMALL, DependsOnData, Step, Tensor, objects
 from arena.plan._kernels import Kernels
-from arena.plan._sizes import Size, Span
+from arena.plan._spans import Size, Span, depends_on_data, named, span, unknowns
 
 _FLOAT_BITS = {ir.DataType.FLOAT: 32, ir.DataType.DOUBLE: 64}
 _RANDOM = ("Random", "Bernoulli", "Multinomial", "Dropout")
@@ -115,7 +115,7 @@ def propagate(step: Step, kernels: Kernels) -> None:
 
 
 def _is_symbolic(array: NDArray[Any]) -> bool:
-    return array.dtype == object and any(map(sizes.unknowns, array.flat))
+    return array.dtype == object and any(map(unknowns, array.flat))
 
 
 def _compute(step: Step, kernels: Kernels) -> list[NDArray[Any]]:
@@ -197,21 +197,21 @@ def _calculate(step: Step, operands: list[Tensor]) -> list[Size]:
 def _convert(element: Size, result: Tensor) -> Size:
     """The element as the result's type holds it. One that may overflow counts as unknown."""
     element, dtype = sizes.simplify(element), result.dtype
-    if sizes.is_unwieldy(element) and sizes.depends_on_data(element):
+    if sizes.is_unwieldy(element) and depends_on_data(element):
         raise DependsOnData  # as a rule this is arithmetic on data, and no shape
     if dtype == ir.DataType.BOOL:
-        is_flag = sizes.floor(element) == element and set(sizes.span(element)) <= {0, 1}
+        is_flag = sizes.floor(element) == element and set(span(element)) <= {0, 1}
         return element if is_flag else _negate(sizes.equal(element, 0))
     if not dtype.is_integer() and dtype not in _FLOAT_BITS:
         raise DependsOnData
     limits = integer_range(dtype) or (-math.inf, math.inf)
-    for end, unbounded in zip(sizes.span(element), limits, strict=True):
+    for end, unbounded in zip(span(element), limits, strict=True):
         if end != unbounded and not float(dtype.min) <= end <= float(dtype.max):
             raise DependsOnData
     if dtype.is_integer():
         element = sizes.truncate(element)
         # More slack than a length gets, so that differences of lengths can still cancel.
-        return sizes.named(result.name, element) if sizes.is_unwieldy(element, 4) else element
+        return named(result.name, element) if sizes.is_unwieldy(element, 4) else element
     if sizes.is_unwieldy(element, 4):
         raise DependsOnData
     return sizes.to_float(element, _FLOAT_BITS[dtype])

@@ -9,11 +9,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from arena.plan import _sizes as sizes
 from arena.plan._errors import PlanError
 from arena.plan._graph import Program, Shape, Tensor
 from arena.plan._pack import ALIGNMENT
-from arena.plan._sizes import Size, Unknown
+from arena.plan._spans import Size, Unknown, evaluate, unknowns
 
 
 class _NotYetKnown(Exception):
@@ -59,11 +58,11 @@ class Lengths:
             if missing := self._missing(symbol.definition):
                 pending += missing
             else:
-                self.learn(pending.pop(), sizes.evaluate(symbol.definition, self._known))
-        return sizes.evaluate(size, self._known)
+                self.learn(pending.pop(), evaluate(symbol.definition, self._known))
+        return evaluate(size, self._known)
 
     def _missing(self, size: Size) -> list[Unknown]:
-        return [symbol for symbol in sizes.unknowns(size) if symbol not in self._known]
+        return [symbol for symbol in unknowns(size) if symbol not in self._known]
 
 
 def checked_buffer(buffer: Any, size: int) -> NDArray[np.uint8]:

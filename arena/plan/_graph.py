@@ -15,7 +15,8 @@ import onnx
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from arena.plan._sizes import Size, Unknown, exact, simplify
+from arena.plan._sizes import exact, simplify
+from arena.plan._spans import Size, Unknown
 
 Shape = tuple[Size, ...]
 

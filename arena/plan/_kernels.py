@@ -13,7 +13,7 @@ from onnx import helper
 
 from arena._host import one_node
 from arena.plan._graph import SMALL, Step
-from arena.plan._sizes import Size
+from arena.plan._spans import Size
 
 KERNEL_ERRORS = one_node.errors()
 

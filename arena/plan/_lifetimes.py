@@ -13,8 +13,8 @@ from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
-from arena.plan import _sizes as sizes
 from arena.plan._graph import Program, Step, Tensor, byte_count
+from arena.plan._spans import Number, largest
 
 _RESHAPES = frozenset({"Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze"})
 
@@ -69,9 +69,9 @@ class Lifetimes:
 
 def lifetimes(program: Program) -> Lifetimes:
     """The lifetimes in the model's order of steps, or in demand order if that peaks lower."""
-    largest = functools.cache(sizes.largest)
+    remembered = functools.cache(largest)
     orders = (program, replace(program, steps=_on_demand(program)))
-    return min((_in_order(order, largest) for order in orders), key=lambda one: max(one.loads()))
+    return min((_in_order(order, remembered) for order in orders), key=lambda one: max(one.loads()))
 
 
 def _on_demand(program: Program) -> list[Step]:
@@ -99,7 +99,7 @@ def _on_demand(program: Program) -> list[Step]:
     return list(order)
 
 
-def _in_order(program: Program, largest: Callable[..., sizes.Number]) -> Lifetimes:
+def _in_order(program: Program, most_elements: Callable[..., Number]) -> Lifetimes:
     """A view of an input or a constant has no slot: its bytes are not in the buffer."""
     views = {step for step in program.steps if _is_view(step)}
     owners: dict[Tensor, Tensor] = {}  # of each view, the tensor whose bytes it shows
@@ -128,7 +128,7 @@ def _in_order(program: Program, largest: Callable[..., sizes.Number]) -> Lifetim
                 if slot is None:
                     continue
             elif not (slot := _slot_to_take_over(step, time, slots)):
-                size = byte_count(tensor.dtype, math.floor(largest(*tensor.factors)))
+                size = byte_count(tensor.dtype, math.floor(most_elements(*tensor.factors)))
                 slot = Slot(time, time, size)
             slots[tensor] = slot
             slot.tensors.append(tensor)

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
-from arena.plan import _sizes as sizes
 from arena.plan._contents import REARRANGES
 from arena.plan._graph import DependsOnData, Step, Tensor
-from arena.plan._sizes import Span
+from arena.plan._spans import Number, Span, largest, span
 
 # Each element of the result is one of the first operand's.
 _KEEPS = {*REARRANGES, "Cast", "CastLike", "Compress"}
@@ -30,22 +29,22 @@ def within(tensor: Tensor) -> Span | None:
     return None if most is None else (0, most)
 
 
-def _most(step: Step) -> sizes.Number | None:
+def _most(step: Step) -> Number | None:
     if step.op in ("ArgMax", "ArgMin"):
         length = step.shape()[step.attribute("axis", 0)] if step.shape() else 1
-        return max(sizes.largest(length) - 1, 0)
+        return max(largest(length) - 1, 0)
     if step.op == "NonZero":
-        return max([1, *map(sizes.largest, step.shape())]) - 1
+        return max([1, *map(largest, step.shape())]) - 1
     if not step.operands or not (limits := within(step.operands[0])):
         return None
     shape, most = step.shape(), limits[1]
     if step.op in ("ReduceMax", "ReduceMin"):  # of no elements, these give an end of the type
-        return most if all(sizes.span(dim)[0] > 0 for dim in shape) else None
+        return most if all(span(dim)[0] > 0 for dim in shape) else None
     if step.op in ("CumSum", "ReduceSum"):
         try:
             axes = step.fixed_argument(1, "axes")
         except DependsOnData:
             axes = []
-        terms = sizes.largest(*(shape[axis] for axis in axes or range(len(shape))))
+        terms = largest(*(shape[axis] for axis in axes or range(len(shape))))
         return most and most * max(terms, 1)
     return most if step.op in _KEEPS else None

@@ -16,7 +16,7 @@ import onnx_ir as ir
 
 from arena.plan import _sizes as sizes
 from arena.plan._graph import DependsOnData, Step
-from arena.plan._sizes import Size
+from arena.plan._spans import Size, span
 
 Shapes = list[list[Size]]
 Rule = Callable[[Step], Shapes]
@@ -202,7 +202,8 @@ def _range(step: Step) -> Shapes:
         raise DependsOnData
     if step.operands[0].dtype.is_integer():
         return [[sizes.ceil(sizes.quotient(limit - start, delta))]]
-    return [[sizes.ceil(sizes.to_float(sizes.quotient(limit - start, delta), 64))]]
+    distance = sizes.to_float(limit - start, 64)
+    return [[sizes.ceil(sizes.to_float(sizes.quotient(distance, delta), 64))]]
 
 
 @rule("Slice")
@@ -224,7 +225,7 @@ def _sliced(length: Size, start: Size, end: Size, stride: Size) -> Size:
     # onnxruntime reads these as "all the way", in either direction.
     if end in (2**31 - 1, 2**63 - 1):
         end = length if stride > 0 else -length - 1
-    elif stride < 0 and not isinstance(end, int) and sizes.span(end)[1] >= 2**31 - 1:
+    elif stride < 0 and not isinstance(end, int) and span(end)[1] >= 2**31 - 1:
         return Measured([sizes.ceil_divide(length, -stride)])
     start, end = (index + length * sizes.less(index, 0) for index in (start, end))
     if stride > 0:
@@ -239,7 +240,7 @@ def _concat(step: Step) -> Shapes:
     parts = step.inputs if step.op == "Concat" else step.inputs[2::3]  # less scales and zero points
     shapes = [tensor.shape for tensor in parts if tensor]
     # The other axes are equal, but onnxruntime overlooks that in an operand with no elements.
-    filled = [shape for shape in shapes if all(sizes.span(dim)[0] > 0 for dim in shape)]
+    filled = [shape for shape in shapes if all(span(dim)[0] > 0 for dim in shape)]
     shape, axis = list((filled or shapes)[0]), step.required("axis")
     others = {tuple(_with_axis(list(shape), axis, 1)) for shape in shapes}
     for part in reversed(shapes) if len(others) > 1 and not filled else ():
@@ -310,6 +311,11 @@ def _gather_block_quantized(step: Step) -> Shapes:
         table[-1] *= 8 // step.attribute("bits", 4)
     axis = range(len(table))[step.attribute("gather_axis", 0)]
     return [table[:axis] + step.shape(1) + table[axis + 1 :]]
+
+
+@rule("NegativeLogLikelihoodLoss SoftmaxCrossEntropyLoss")
+def _loss(step: Step) -> Shapes:
+    return [step.shape(1) if step.attribute("reduction") == "none" else [], step.shape()]
 
 
 @rule("NonZero")

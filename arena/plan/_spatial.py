@@ -8,7 +8,7 @@ from functools import reduce
 from arena.plan import _sizes as sizes
 from arena.plan._graph import DependsOnData, Step
 from arena.plan._shapes import Measured, Shapes, rule
-from arena.plan._sizes import Size
+from arena.plan._spans import Size
 
 
 def _windows(step: Step, kernel: list[Size]) -> Iterator[tuple[Size, Size, int, int, int]]:
@@ -46,7 +46,9 @@ def _conv_transpose(step: Step) -> Shapes:
         length, reach, stride, before, after = window
         full = (length - 1) * stride + reach + extra - before - after
         lengths.append(sizes.minimum(full, length * stride) if _pads_to_same(step) else full)
-    lengths = (step.attribute("output_shape") or lengths)[-len(kernel) :]
+    if given := step.attribute("output_shape"):  # onnxruntime computes a length that is -1
+        pairs = zip(given[-len(kernel) :], lengths, strict=True)
+        lengths = [computed if length == -1 else length for length, computed in pairs]
     return [[step.shape()[0], channels * step.attribute("group", 1), *lengths]]
 
 

@@ -108,7 +108,7 @@ def test_a_shape_rule_that_is_wrong_cannot_write_outside_the_buffer(monkeypatch)
 
 
 def test_a_limit_that_is_too_small_cannot_write_outside_the_buffer(monkeypatch):
-    monkeypatch.setattr("arena.plan._sizes.largest", lambda *factors: 16)
+    monkeypatch.setattr("arena.plan._lifetimes.largest", lambda *factors: 16)
     model = parse("(float[n] x) => (float[n] y) { y = Neg(x) }")
     with pytest.raises(PlanError, match="past its planned size"):
         run(plan(model, {"n": (1, 500)}), feeds_for(model, n=500))

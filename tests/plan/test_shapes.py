@@ -237,6 +237,18 @@ def test_the_mask_of_an_old_dropout_has_its_operands_shape():
     assert assert_exact("float[n] x", nodes, {"n": (1, 4)}, 9, "int64 y") == 4
 
 
+def test_a_range_of_doubles_rounds_its_distance():
+    ends = {"a": np.array(-0.1), "b": np.array(6 * 0.1), "step": np.array(0.1)}
+    assert assert_exact(
+        "float[n] x", "y = Range(a, b, step)", {"n": (1, 1)}, 20, "double y", **ends
+    )
+
+
+def test_an_output_shape_may_leave_a_length_open():
+    nodes, w = "y = ConvTranspose<output_shape=[-1]>(x, w)", np.ones((1, 1, 3), np.float32)
+    assert assert_exact("float[1, 1, n] x", nodes, {"n": (1, 4)}, opset=9, w=w) == 4
+
+
 def test_a_quantised_table_may_have_a_dynamic_width():
     nodes = "y = com.microsoft.GatherBlockQuantized<block_size=16>(codes, c1, k)"
     inputs, scales = "uint8[2, n] codes", np.ones((2, 1), np.float32)
