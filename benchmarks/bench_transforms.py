@@ -24,10 +24,12 @@ PARAGRAPH = (
 RANK = 8
 
 _QUANTIZE = """
+import logging
 import sys
 import onnx
 from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
 source, target, bits = sys.argv[1:]
+logging.disable(logging.INFO)
 quantizer = MatMulNBitsQuantizer(
     onnx.load(source), int(bits), block_size=32, is_symmetric=True, accuracy_level=4
 )
