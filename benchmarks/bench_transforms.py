@@ -65,10 +65,10 @@ def _fold(source, target, *options):
     return command(sys.executable, "-m", "arena", "fold", source, "-o", target, *options)
 
 
-def _fastest(*commands, turns=2):
-    """The fastest run of each. Each is given a file to write, which is not there yet."""
+def _fastest(*commands):
+    """The faster of two runs of each. Each is given a file to write, which is not there yet."""
     runs = []
-    for _ in range(turns):
+    for _ in range(2):
         for _, target in commands:
             target.unlink(missing_ok=True)
         runs.append([run(target) for run, target in commands])
@@ -155,7 +155,7 @@ def _adapter_for_every_projection(source, folder):
 def merge_adapter():
     """An adapter of rank 8 goes into all 210 projections of the LLM, which is then saved, under a
     budget of 32 MiB. The peer loads the model with onnx, and adds with NumPy. Whole processes, the
-    fastest of three."""
+    faster of two."""
     source = models.path("llm")
     with tempfile.TemporaryDirectory() as folder:
         adapter = _adapter_for_every_projection(source, Path(folder, "adapter"))
@@ -164,7 +164,6 @@ def merge_adapter():
             (lambda to: _script(_MERGE_BY_ARENA, source, adapter, to), target[0]),
             (lambda to: _fold(source, to, "--adapter", adapter, "--budget", "32MiB"), target[1]),
             (lambda to: _script(_MERGE_BY_NUMPY, source, adapter, to), target[2]),
-            turns=3,
         )
     for what, ours in ("`load`, `merge_adapter`, `save`", calls), ("`arena fold --adapter`", shell):
         yield Figure(f"{what}: time", ours.seconds, "s", "NumPy", theirs.seconds, max_ratio=1)
@@ -210,7 +209,8 @@ def four_gib():
             large: _write_adapter(Path(folder, "large"), shapes),
             llm: _adapter_for_every_projection(llm, Path(folder, "llm")),
         }
-        options = "--dim", "seq=32", "--bits", "4", "--budget", "64MiB"
+        options = "--dim", "seq=32", "--bits", "4", "--budget", "64MiB", "--json"
         ours, small = (_fold(m, target, "--adapter", a, *options) for m, a in adapters.items())
+    assert [weight["bits"] for weight in json.loads(ours.result)["weights"]] == [4] * count
     yield Figure("Peak", ours.peak / MiB, "MiB", "the LLM", small.peak / MiB, max_ratio=1.1)
     yield Figure("Time", ours.seconds, "s", "the LLM", small.seconds)
