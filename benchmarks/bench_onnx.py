@@ -128,13 +128,14 @@ def _growth(folder, warm_up, source):
 @benchmark
 def scaling():
     """From file to file on a generated graph of 50,000 nodes, against one of 10,000. Five times
-    the cost is linear. Memory is the growth of the peak."""
+    the cost is linear. Memory is the growth of the peak. The faster of two runs each."""
     with tempfile.TemporaryDirectory() as folder:
         warm_up, *sources = (Path(folder, f"{name}.onnx") for name in "abc")
         for path, nodes in zip((warm_up, *sources), (10, 50_000, 10_000), strict=True):
             write_long_graph(path, nodes)
         for what, way in ("`fold_file`", _in_one_call), ("three calls", _in_three_calls):
-            large, small = (isolated(_growth, way, warm_up, path).result for path in sources)
+            turns = [[isolated(_growth, way, warm_up, p).result for p in sources] for _ in range(2)]
+            large, small = map(min, zip(*turns, strict=True))
             yield Figure(f"{what}: time", large[0], "s", "10,000 nodes", small[0], max_ratio=6.5)
             memory = large[1] / MiB, "MiB", "10,000 nodes", small[1] / MiB
             yield Figure(f"{what}: memory", *memory, max_ratio=6)
