@@ -13,7 +13,7 @@ import numpy as np
 
 from arena.onnx._fold import activations
 from arena.onnx._fold.questions import everywhere, has_no_nan
-from arena.onnx._graph.data import FLOATS, Data, Type, type_of
+from arena.onnx._graph.data import FLOATS, SMALL, Data, Type, type_of
 
 TYPES = FLOATS | {Type.BOOL} | {t for t in Type if t.is_integer() and t.bitwidth >= 8}
 _HALVES = Type.FLOAT16, Type.BFLOAT16
@@ -74,8 +74,10 @@ def _modulo(a: Data, b: Data, *, fmod: int = 0) -> Data:
 def _power(a: Data, b: Data) -> Data:
     if not _is_integer(a):
         wide = np.float32 if b.dtype == a.dtype != np.float64 else np.float64
-        # For an exponent of a half, `power` takes the root, which differs at minus infinity.
-        power = np.power if isinstance(b, np.ndarray) and 0.5 not in b else np.float_power
+        # `power` is the faster, but may be off by a bit. And it takes the root for an exponent
+        # of a half, which differs at minus infinity.
+        is_plain_weight = a.size > SMALL and isinstance(b, np.ndarray) and 0.5 not in b
+        power = np.power if is_plain_weight else np.float_power
         return power(a.astype(wide), b.astype(wide)).astype(a.dtype)
     if not _is_integer(b):
         return NotImplemented

@@ -177,6 +177,8 @@ def _split_to_sequence(x: Data, sizes: Data = None, *, axis: int = 0, keepdims: 
         shape = tuple(d for i, d in enumerate(x.shape) if i != axis % x.ndim)
         return [part if keepdims else part.reshape(shape) for part in parts]
     if not sizes.ndim:
+        if not keepdims:
+            raise ValueError("runtimes differ on `keepdims` beside one size for all parts")
         count, rest = divmod(length, ints(sizes)[0])
         sizes = ints(sizes) * count + [rest] * bool(rest)
     return list(split(x, sizes, axis=axis, num_outputs=1))

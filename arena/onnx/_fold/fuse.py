@@ -172,12 +172,20 @@ def _affine(
     shape = (1,) * (rank - data.ndim) + data.shape
     if shape[1] not in (1, channels) or data.size != shape[1]:
         return None
-    vector = np.broadcast_to(read(data).astype(np.float64).reshape(-1), channels)
+    given = read(data).reshape(-1)
+    if op.kind in ("Add", "Sub") and _drops_fractions(given):
+        return None
+    vector = np.broadcast_to(given.astype(np.float64), channels)
     if op.kind in ("Div", "Sub"):
         if op.inputs[0] is not x:
             return None
         vector = 1 / vector if op.kind == "Div" else -vector
     return (vector, None) if op.kind in ("Div", "Mul") else (None, vector)
+
+
+def _drops_fractions(shift: Array) -> bool:
+    """Adding so large a number, and taking it away again, is a way to round."""
+    return bool((np.isfinite(shift) & (shift + shift.dtype.type(0.25) == shift)).any())
 
 
 def _scaled(layer: Op, weight: Data, scale: Array) -> Data:

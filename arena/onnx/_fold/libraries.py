@@ -98,7 +98,8 @@ def compute(
         return runtime
     if witness and not all(map(_agree, reference, witness)):
         raise Refusal("undefined", "onnxruntime and onnx.reference give different results")
-    return reference
+    # The reference is the more precise. But models round a range to indices, where that shows.
+    return runtime if runtime and op.type == "Range" else reference
 
 
 def checked(op: Op, steps: int) -> Function:
@@ -146,7 +147,10 @@ def slowness(op: Op) -> int:
 
 
 def _check_defined(op: Op, operands: Sequence[Data]) -> None:
-    """Refuse what both libraries would get wrong, or never finish."""
+    """Refuse what the libraries would get wrong, die of, or never finish."""
+    shapes = (describe(x)[1] for x in operands if x is not None)
+    if any(len(shape) > 1 and 0 in shape for shape in shapes) and not op.type.startswith("Reduce"):
+        raise Refusal("unsupported", "an empty operand can abort onnxruntime, and this process")
     if op.type in ("Cast", "QuantizeLinear") and op.opset < 24:
         x = operands[0]
         may_differ = _target(op, operands) in _WITHOUT_INFINITY and x.dtype != object

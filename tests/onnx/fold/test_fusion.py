@@ -175,3 +175,8 @@ def test_the_report_says_when_weights_that_are_inputs_stand_in_the_way(fold):
         a = Gemm(x, w)  n = BatchNormalization(a, g, b, m, v)  o = Neg(k)  y = Add(n, o) }"""
     folded = fold(model(text, w=normal(4, 4), k=normal(4), **norm(4)))
     assert folded.left == [("BatchNormalization", "overridable"), ("Neg", "overridable")]
+
+
+def test_a_shift_that_rounds_is_not_fused(fold):
+    text = "(float[N,2] x) => (float[N,2] y) { g = Gemm(x, w)  s = Add(g, big)  y = Sub(s, big) }"
+    assert fold(model(text, w=normal(2, 2), big=np.float32(3 << 22))).ops == ["Gemm", "Add", "Sub"]

@@ -10,6 +10,7 @@ from onnx import helper, numpy_helper
 import arena
 from arena._host import one_node
 from arena.onnx._fold import arithmetic, layout, reduction
+from tests.onnx.fold.support import model
 
 ROUNDS = int(os.environ.get("ARENA_KERNEL_ROUNDS", 1))
 KINDS = sorted(layout.KERNELS | arithmetic.KERNELS | reduction.KERNELS | {"Resize": None})
@@ -210,8 +211,8 @@ def test_a_kernel_gives_what_onnxruntime_does_or_nothing(fold, kind, rows):
             )
             proto = helper.make_model(graph, opset_imports=[helper.make_opsetid("", opset)])
             policy = arena.FoldPolicy(allowance=1 << 24, force={"DequantizeLinear"})
-            arena.onnx.fold(model := fold.load(proto), policy)
-            constants = model.graph.initializers
+            arena.onnx.fold(loaded := fold.load(proto), policy)
+            constants = loaded.graph.initializers
             for node, feeds, results in cases:
                 for name, expected in zip(node.output, results, strict=True):
                     if name in constants:
@@ -219,3 +220,13 @@ def test_a_kernel_gives_what_onnxruntime_does_or_nothing(fold, kind, rows):
                         assert_close(actual, expected, (opset, node, feeds, actual, expected))
                         folded += 1
     assert folded
+
+
+@pytest.mark.parametrize(
+    "nodes", ["g = Range(zero, ten, tenth)  r = Div(g, tenth)", "r = Pow(bases, ten)"]
+)
+def test_floats_that_become_indices_round_as_in_onnxruntime(fold, nodes):
+    numbers = {"zero": 0, "ten": 10, "tenth": 0.1, "bases": range(60)}
+    constants = {name: np.array(x, np.float32) for name, x in numbers.items()}
+    before = model(f"() => (int64[N] y) {{ {nodes}  y = Cast<to=7>(r) }}", **constants)
+    assert fold(before).ops == []

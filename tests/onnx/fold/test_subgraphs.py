@@ -141,3 +141,9 @@ def test_a_call_that_leaves_out_an_optional_argument_is_folded(fold):
     text = """() => (float[4] y) { y = local.F(w) }
         <domain: "local", opset_import: ["": 18]> F (x, low) => (y) { y = Clip(x, low) }"""
     assert fold(model(text, w=normal(4))).ops == []
+
+
+def test_a_sequence_whose_rank_is_disputed_is_left(fold):
+    text = """() => (float[A,B] y) {
+        s = SplitToSequence<axis=1, keepdims=0>(w, one)  y = SequenceAt(s, one) }"""
+    assert fold(model(text, w=normal(2, 4), one=1)).left == [("SplitToSequence", "undefined")]
