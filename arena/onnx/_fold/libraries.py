@@ -151,6 +151,8 @@ def _check_defined(op: Op, operands: Sequence[Data]) -> None:
     shapes = (describe(x)[1] for x in operands if x is not None)
     if any(len(shape) > 1 and 0 in shape for shape in shapes) and not op.type.startswith("Reduce"):
         raise Refusal("unsupported", "an empty operand can abort onnxruntime, and this process")
+    if op.type == "Split" and op.attrs.get("num_outputs", len(op.outputs)) != len(op.outputs):
+        raise Refusal("undefined", "`num_outputs` is not the number of its outputs")
     if op.type in ("Cast", "QuantizeLinear") and op.opset < 24:
         x = operands[0]
         may_differ = _target(op, operands) in _WITHOUT_INFINITY and x.dtype != object

@@ -52,6 +52,8 @@ CONSTANTS = {
         "c = Expand(zero, long)  d = Gather(one, c)  y = Gather(d, zero)",
         "n = Squeeze(zero)  i = Squeeze(integer)  r = Range(n, depth, i)  y = Gather(r, zero)",
         "y = OneHot(nothing, depth, pair)",
+        f"y = Split<num_outputs={HUGE}>(pair)",
+        "c = Expand(one, long)  h = Cast<to=10>(c)  s = Sign(h)  y = Gather(s, zero)",
         "c = Expand(one, tokens)  y = Attention(c, c, c)",
         'c = Expand(one, column)  y = Resize<mode="linear">(c, "", "", row)',
         'c = Expand(one, vector)  y = Einsum<equation="i,j,i,j->">(c, c, c, c)',
@@ -66,6 +68,15 @@ def test_a_few_numbers_cannot_ask_for_huge_work(fold, ctx, nodes):
     loaded = fold.load(model(f"() => (float[N] y) {{ {nodes} }}", opset=23, **arrays))
     assert {left.reason for left in arena.onnx.fold(loaded).left} & {"work", "undefined"}
     assert ctx.stats().peak_resident_bytes < 1 << 20
+
+
+@pytest.mark.parametrize(
+    "call", ["Unique<axis=0>(rows)", "GRU<hidden_size=1>(steps, gates, gates)"]
+)
+def test_an_empty_operand_does_not_end_the_process(fold, call):
+    arrays = {"rows": normal(4, 0), "steps": normal(3, 0, 1), "gates": normal(1, 3, 1)}
+    before = model(f"() => (float[A,B] y) {{ y = {call} }}", **arrays)
+    assert [left.reason for left in arena.onnx.fold(fold.load(before)).left] == ["unsupported"]
 
 
 def test_a_string_cannot_double_for_ever(fold):
