@@ -147,10 +147,7 @@ def slowness(op: Op) -> int:
 
 
 def _check_defined(op: Op, operands: Sequence[Data]) -> None:
-    """Refuse what the libraries would get wrong, die of, or never finish."""
-    shapes = (describe(x)[1] for x in operands if x is not None)
-    if any(len(shape) > 1 and 0 in shape for shape in shapes) and not op.type.startswith("Reduce"):
-        raise Refusal("unsupported", "an empty operand can abort onnxruntime, and this process")
+    """Refuse what the libraries would get wrong, or never finish."""
     if op.type == "Split" and op.attrs.get("num_outputs", len(op.outputs)) != len(op.outputs):
         raise Refusal("undefined", "`num_outputs` is not the number of its outputs")
     if op.type in ("Cast", "QuantizeLinear") and op.opset < 24:
@@ -160,8 +157,6 @@ def _check_defined(op: Op, operands: Sequence[Data]) -> None:
             raise Refusal(
                 "undefined", "its opset makes a NaN of an infinity, and later ones do not"
             )
-    if op.type == "Unique" and "axis" in op.attrs and 0 in describe(operands[0])[1]:
-        raise Refusal("undefined", "onnxruntime ends the process on an empty operand")
     if op.type.startswith("TreeEnsemble") and not _is_forest(op.attrs):
         raise Refusal("unsupported", "its nodes are not trees with parents before children")
 
@@ -254,6 +249,10 @@ def _run_onnxruntime(op: Op, node: onnx.NodeProto, feeds: _Feeds) -> list[Array]
         session = one_node.session(_model(op, node, numbers, strings))
     except one_node.errors():
         return None
+    # An empty vector after the first operand only stands for an absent argument.
+    is_empty = any(not x.size and (x.ndim > 1 or name == "i0") for name, x in feeds.items())
+    if is_empty and not op.type.startswith("Reduce"):
+        raise Refusal("undefined", "onnxruntime may end the process on an empty operand")
     try:
         return _arrays(one_node.run(session, numbers))
     except one_node.errors() as error:

@@ -76,7 +76,7 @@ def test_a_few_numbers_cannot_ask_for_huge_work(fold, ctx, nodes):
 def test_an_empty_operand_does_not_end_the_process(fold, call):
     arrays = {"rows": normal(4, 0), "steps": normal(3, 0, 1), "gates": normal(1, 3, 1)}
     before = model(f"() => (float[A,B] y) {{ y = {call} }}", **arrays)
-    assert [left.reason for left in arena.onnx.fold(fold.load(before)).left] == ["unsupported"]
+    assert [left.reason for left in arena.onnx.fold(fold.load(before)).left] == ["undefined"]
 
 
 def test_a_string_cannot_double_for_ever(fold):
