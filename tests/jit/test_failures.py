@@ -155,7 +155,8 @@ with tempfile.TemporaryDirectory() as folder:
     model, store = write(layers(), pathlib.Path(folder, "m.onnx")), pathlib.Path(folder, "store")
     arena.jit.Loader(store).compile(model)
     with warnings.catch_warnings(action="ignore"):  # Imports what another user may not read.
-        arena.jit.Loader(model / "no store").compile(model, dims={"batch": 2}).session()
+        variant = arena.jit.Loader(model / "no store").compile(model, dims={"batch": 2})
+        assert_runs_like(variant.session(), model)
     subprocess.run(["chmod", "-R", "a-w", store], check=True)
     if os.geteuid() == 0:
         subprocess.run(["chown", "-R", "65534", folder], check=True)
