@@ -43,7 +43,8 @@ def rest(buffers: Iterable[Bytes]) -> None:
 
     onnxruntime does not tell which weights it has copied, so none can be freed outright.
     """
-    owners = (buffer.base.obj for buffer in buffers if isinstance(buffer.base, memoryview))
+    bases: list[object] = [buffer.base for buffer in buffers]
+    owners = (base.obj for base in bases if isinstance(base, memoryview))
     for mapping in {owner for owner in owners if isinstance(owner, mmap.mmap)}:
         mapping.madvise(mmap.MADV_DONTNEED)
 

@@ -89,8 +89,10 @@ def nodes_with_constants(
 def rename(graph: GraphProto, names: Mapping[str, str]) -> None:
     """Replace these names wherever they stand, at any depth."""
     for each in graphs(graph):
-        for value in (*each.input, *each.output, *each.value_info, *each.initializer):
+        for value in (*each.input, *each.output, *each.value_info):
             value.name = names.get(value.name, value.name)
+        for tensor in each.initializer:
+            tensor.name = names.get(tensor.name, tensor.name)
         for node in each.node:
             node.input[:] = [names.get(name, name) for name in node.input]
             node.output[:] = [names.get(name, name) for name in node.output]

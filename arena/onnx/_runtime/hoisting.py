@@ -31,7 +31,7 @@ def hoist(model: ModelProto, weights: list[Weight]) -> list[Weight]:
 
     def visit(graph: GraphProto, outer: dict[str, str], *, may_move: bool) -> None:
         is_main = graph is main
-        own = {value.name for value in (*graph.input, *graph.initializer)}
+        own = {value.name for value in graph.input} | {each.name for each in graph.initializer}
         names = {old: new for old, new in outer.items() if old not in own}
         fixed = set() if is_main else _needed_inside(graph)
 

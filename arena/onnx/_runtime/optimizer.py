@@ -134,7 +134,8 @@ class _Joiner:
 
     def _without_pools(self, graph: GraphProto, names: dict[str, str]) -> list[NodeProto]:
         """The nodes less the pools that `_segment` added. `names` learns what replaces those."""
-        nodes, twins = [], {}
+        nodes = []
+        twins: dict[str, str] = {}
         for node in graph.node:
             operand = next(iter(node.input), "")
             if operand in twins and node.op_type == "MaxPool":

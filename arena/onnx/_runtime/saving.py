@@ -27,7 +27,7 @@ def location_of(path: str | Path) -> str:
 def resave(
     model: onnx.ModelProto, target: Path, *, optimize: bool, settings: dict[str, str]
 ) -> onnx.ModelProto:
-    """The model that onnxruntime wrote to `target`. Locations in `model` come from `location_of`."""
+    """What onnxruntime wrote to `target`. The locations in `model` come from `location_of`."""
     options = onnxruntime.SessionOptions()
     options.log_severity_level = _FATAL
     options.intra_op_num_threads = 1
@@ -42,11 +42,12 @@ def resave(
         message, providers = model.SerializeToString(), ["CPUExecutionProvider"]
         onnxruntime.InferenceSession(message, options, providers, enable_fallback=False)
 
+    failures: tuple[type[Exception], ...] = (*one_node.errors(), DecodeError)
     try:
         options.optimized_model_filepath = str(target)
         load()
         return onnx.ModelProto.FromString(target.read_bytes())
-    except (*one_node.errors(), DecodeError) as failure:
+    except failures as failure:
         # Its errors do not tell a full disk from a bad model, but a try without saving does.
         options.optimized_model_filepath = ""
         try:
