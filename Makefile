@@ -3,6 +3,9 @@ VENV ?= .venv
 BIN = $(VENV)/bin
 BUILD_INPUTS = pyproject.toml setup.py $(shell find csrc -name '*.[ch]' -o -name '*.py')
 
+# Packages are compiled as they are first imported, which is quicker than all of them at install.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test test-tools test-oldest lint bench dist clean
 
 # make demo MODEL=path/to/model.onnx
