@@ -52,7 +52,7 @@ def _row(figure: Figure) -> tuple[str, ...]:
     if figure.at_least is not None:
         targets.append(f"≥ {amount(figure.at_least)}")
     verdict = f"{', '.join(targets)}: {'met' if figure.met else '**missed**'}" if targets else ""
-    ratio = f"{_number(figure.ours / figure.theirs)} x" if figure.theirs else ""
+    ratio = f"{_number(figure.ours / figure.theirs)} x" if (figure.theirs or 0) > 0 else ""
     return figure.what, amount(figure.ours), figure.peer, amount(figure.theirs), ratio, verdict
 
 
