@@ -15,7 +15,7 @@ from collections.abc import Iterator, Mapping
 import onnx
 import onnx_ir as ir
 
-from arena.plan import _attention, _contents, _limits, _spatial, _work  # noqa: F401  (for the rules)
+from arena.plan import _attention, _contents, _limits, _spatial  # noqa: F401  (some only add rules)
 from arena.plan import _sizes as sizes
 from arena.plan._bounds import Bounds, advice, declared_name, dynamic_axes
 from arena.plan._constants import constant_of, result_of
@@ -149,7 +149,6 @@ class _Analysis:
         operands = [self._tensor(value) if value else None for value in inputs]
         opsets = tuple((name, self._opsets.get(name, 1)) for name in sorted({"", proto.domain}))
         step = Step(node.name or str(outputs[0].name), proto, opsets, operands)
-        _work.spend(len(step.signature) // 16)
         present = [value for value in outputs if value.name]
 
         measured: dict[int, Unknown] = {}

@@ -15,6 +15,10 @@ from arena.plan._errors import PlanError
 _FREE_SIZE = 30_000
 _MOST_GROWTH = 128
 _DEEPEST = 100
+_TOO_LARGE = (
+    f"cannot inline the model's functions: their calls make it over {_MOST_GROWTH} times as large, "
+    "which is the limit. Inline them first, with onnx.inliner"
+)
 
 
 class Names:
@@ -48,8 +52,7 @@ def inlined(model: ir.Model) -> ir.Graph:
     }
     if not functions:
         return model.graph
-    _check_size(model.graph, functions)
-    return _Inliner(model, functions).graph
+    return _Inliner(model, functions, _size_limit(model.graph, functions)).graph
 
 
 def _definition(op: str, domain: str, opsets: Mapping[str, int]) -> int | None:
@@ -63,10 +66,14 @@ def _size(node: ir.Node) -> int:
     """About 6 for a plain node, and more for one that takes longer to copy and to plan."""
     characters = sum(len(name or "") for name in (node.name, *(v.name for v in node.outputs)))
     items = sum(len(a.value) for a in node.attributes.values() if isinstance(a.value, Sequence))
+    if node.op_type != "Constant":  # whose tensor is shared, where others are serialised
+        tensors = (a.value for a in node.attributes.values() if a.type == ir.AttributeType.TENSOR)
+        items += sum(tensor.size for tensor in tensors if tensor is not None)
     return 4 + len(node.inputs) + len(node.outputs) + characters // 64 + items // 16
 
 
-def _check_size(main: ir.Graph, functions: Mapping[ir.OperatorIdentifier, ir.Function]) -> None:
+def _size_limit(main: ir.Graph, functions: Mapping[ir.OperatorIdentifier, ir.Function]) -> int:
+    """How large the graph may become. Refuses at once if its calls alone would pass that."""
     bodies = {key: list(function.all_nodes()) for key, function in functions.items()}
     calls = {key: {node.op_identifier() for node in nodes} for key, nodes in bodies.items()}
     try:
@@ -86,10 +93,8 @@ def _check_size(main: ir.Graph, functions: Mapping[ir.OperatorIdentifier, ir.Fun
     for key in order:
         sizes[key] = spelt_out(bodies[key])
     if spelt_out(outermost) > limit:
-        raise PlanError(
-            f"cannot inline the model's functions: their calls make it over {_MOST_GROWTH} times "
-            "as large, which is the limit. Inline them first, with onnx.inliner"
-        )
+        raise PlanError(_TOO_LARGE)
+    return limit
 
 
 @dataclass
@@ -103,9 +108,9 @@ class _Call:
 
 class _Inliner:
     def __init__(
-        self, model: ir.Model, functions: Mapping[ir.OperatorIdentifier, ir.Function]
+        self, model: ir.Model, functions: Mapping[ir.OperatorIdentifier, ir.Function], room: int
     ) -> None:
-        self._functions = functions
+        self._functions, self._room = functions, room
         self._opsets = dict(model.opset_imports)
         nodes = list(model.graph.all_nodes())
         values = [*model.graph.inputs, *(value for node in nodes for value in node.outputs)]
@@ -148,7 +153,11 @@ class _Inliner:
                 self._check_opset(node, call.function)
                 name = self._node_names.unique(name or "node")
             copied = attributes.values()
-            yield ir.Node(node.domain, node.op_type, inputs, copied, outputs=outputs, name=name)
+            copy = ir.Node(node.domain, node.op_type, inputs, copied, outputs=outputs, name=name)
+            self._room -= _size(copy)  # only now are the attributes that calls pass on known
+            if self._room < 0:
+                raise PlanError(_TOO_LARGE)
+            yield copy
 
     def _attributes(self, node: ir.Node, call: _Call, depth: int) -> Iterator[tuple[str, ir.Attr]]:
         for name, attribute in node.attributes.items():

@@ -141,7 +141,9 @@ def _affine_grid(step: Step) -> Shapes:
 def _center_crop_pad(step: Step) -> Shapes:
     shape = step.shape()
     axes = step.attribute("axes") or range(len(shape))
-    return [_with_lengths(shape, dict(zip(axes, step.argument(1), strict=True)))]
+    if len(lengths := step.argument(1)) != len(axes):
+        raise ValueError(f"it is given {len(lengths)} lengths for {len(axes)} axes")
+    return [_with_lengths(shape, dict(zip(axes, lengths, strict=True)))]
 
 
 @rule("Col2Im")

@@ -62,6 +62,14 @@ def chain(length, body):
     return calling("y = local.F0(x)", *functions, f"F{length}(a) => (b) {{ b = Sin(a) }}")
 
 
+def passing_on_a_long_list(depth):
+    call = "local.F{}<list: ints = @list>"
+    body = "F{0}<list>(a) => (b) {{ t = {1}(a)  b = {1}(t) }}"
+    functions = [body.format(i, call.format(i + 1)) for i in range(depth)]
+    last = f"F{depth}<list>(a) => (b) {{ b = local.Custom<list: ints = @list>(a) }}"
+    return calling(f"y = local.F0<list = {[0] * 9999}>(x)", *functions, last)
+
+
 @pytest.mark.parametrize(
     ("model", "reason"),
     [
@@ -69,6 +77,7 @@ def chain(length, body):
         (calling("y = local.F(x)", "F(a) => (b) { b = Relu(a) }", opset=13), "another definition"),
         (calling("y = local.F(x, x)", "F(a) => (b) { b = Relu(a) }"), "more inputs or outputs"),
         (chain(60, "t = {0}(a)  b = {0}(t)"), "over 128 times as large"),
+        (passing_on_a_long_list(9), "over 128 times as large"),
         (chain(150, "b = {}(a)"), "nest over 100 deep"),
     ],
 )

@@ -245,8 +245,11 @@ def test_a_range_of_doubles_rounds_its_distance():
 
 
 def test_an_output_shape_may_leave_a_length_open():
-    nodes, w = "y = ConvTranspose<output_shape=[-1]>(x, w)", np.ones((1, 1, 3), np.float32)
-    assert assert_exact("float[1, 1, n] x", nodes, {"n": (1, 4)}, opset=9, w=w) == 4
+    inputs, nodes = (
+        "float[1, 1, n] x, float[1, 1, k] w",
+        "y = ConvTranspose<output_shape=[-1]>(x, w)",
+    )
+    assert assert_exact(inputs, nodes, {"n": (1, 4), "k": (2, 3)}, opset=9) == 8
 
 
 def test_a_quantised_table_may_have_a_dynamic_width():

@@ -59,6 +59,12 @@ def test_a_split_may_have_thousands_of_lengths(check_file):
     check_file(ir.to_proto(model), feeds_for(model))
 
 
+def test_a_node_may_have_megabytes_of_attributes():
+    model = parse("(float[2] x) => (float[2] y) { y = local.Custom(x) }")
+    model.graph[0].attributes["table"] = ir.AttrTensor("table", ir.Tensor(np.zeros(3 << 20, "f4")))
+    assert plan(model, {}).size == 64
+
+
 def test_a_branch_may_have_weights_of_its_own(check_file):
     branch = "g () => (float[999] t) { t = Add(x, w) }"
     text = (
