@@ -135,6 +135,7 @@ def fold_in_onnxruntime(source, target):
 
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
+    options.log_severity_level = 3  # It would name each initializer that a model leaves unused.
     options.optimized_model_filepath = str(target)
     data = "session.optimized_model_external_initializers_file_name"
     options.add_session_config_entry(data, f"{target.name}.data")
@@ -197,6 +198,7 @@ def sample_outputs(path):
 
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.log_severity_level = 3
     return np.concatenate(
         onnxruntime.InferenceSession(path, options).run(None, {"row": np.array(-7)})
     )
