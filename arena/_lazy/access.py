@@ -9,7 +9,7 @@ import itertools
 import math
 import operator
 from collections.abc import Collection, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from arena._heap.native import Array
 from arena._heap.sources import Shape, contiguous_strides
@@ -144,6 +144,10 @@ def tile_shape(loops: Shape, capacity: int, favoured: Collection[int] = ()) -> S
             length //= 2
         for side in sides:
             tile[side] = min(length, loops[side])
+        # A side that just misses is taken whole at the cost of the last, which saves a pass.
+        for side in sides - {len(loops) - 1}:
+            if loops[side] <= min(2 * length, 256) and 64 * math.prod(tile[:-1]) <= capacity:
+                tile[side] = loops[side]
     for loop in reversed(range(len(loops))):
         room = max(1, capacity // (math.prod(tile) // tile[loop]))
         tile[loop] = min(loops[loop], room)
@@ -191,4 +195,5 @@ def replaced(values: Shape, axis: int, value: int) -> Shape:
 def window(out: Array, start: Shape, corner: Shape, extent: Shape) -> Array:
     """The part of `out`, which holds a box that begins at `start`, for a smaller box."""
     places = zip(start, corner, extent, strict=True)
-    return out[(*[slice(at - first, at - first + length) for first, at, length in places], ...)]
+    key: list[Any] = [slice(at - first, at - first + length) for first, at, length in places]
+    return out[(*key, ...)]

@@ -1,6 +1,7 @@
 """A blob's value piece by piece, in memory that grows with neither the blob nor its recipe."""
 
 import fcntl
+import functools
 import math
 import os
 import weakref
@@ -11,21 +12,23 @@ from contextlib import closing, suppress
 from arena._heap import native
 from arena._heap.errors import BudgetExceededError
 from arena._heap.native import Bytes, Heap, Lease
-from arena._heap.sources import Handle, Mapped, Shape, source_of
+from arena._heap.sources import Handle, Mapped, Shape, contiguous_strides, source_of
+from arena._heap.threads import alongside
 from arena._lazy.access import runs, tile_shape, tiles
-from arena._lazy.evaluator import Evaluator, evaluating, scratch
-from arena._lazy.program import Whole
+from arena._lazy.evaluator import Evaluator, Workspace, evaluating, scratch
+from arena._lazy.program import Fetch, Program, Whole
 from arena._lazy.reading import borrow, program_of
 from arena._lazy.runs import Read, Run, existing_run, reader, size_of
 
 _CHUNK_BYTES = 4 << 20
 _BAND_BYTES = 8 << 20
 _CHUNKS_IN_A_BAND = 8
+_BAND_ITEMS_FOR_TWO_THREADS = 512 << 10
 _COPY_BYTES = 256 << 10  # stays in the CPU's cache between a read and a write
 
 
-def _chunk_items(heap: Heap, blob: Handle) -> int:
-    return max(1, heap.share_of_room(_CHUNK_BYTES, 8) // blob._dtype.itemsize)
+def _chunk_items(heap: Heap, blob: Handle, parts: int = 8) -> int:
+    return max(1, heap.share_of_room(_CHUNK_BYTES, parts) // blob._dtype.itemsize)
 
 
 def _in_memory(heap: Heap, blob: Handle, run: Run) -> Bytes | None:
@@ -95,14 +98,16 @@ def _existing_chunks(heap: Heap, blob: Handle, run: Run, memory: _Chunks) -> Ite
 
 
 def _computed_chunks(heap: Heap, blob: Handle, memory: _Chunks) -> Iterator[Bytes]:
-    item = blob._dtype.itemsize
-    with evaluating(heap, program_of(heap, blob)) as evaluator:
-        if evaluator.favoured and (thick := _thick_band(heap, blob)):
-            yield from _chunks_of_bands(blob, memory, evaluator, *thick)
+    program = program_of(heap, blob)
+    with evaluating(heap, program) as evaluator:
+        if program.favoured and (thick := _thick_band(heap, blob)):
+            yield from _chunks_of_bands(heap, blob, memory, program, evaluator, *thick)
             return
-        for corner, extent in _bands(evaluator.loops, _chunk_items(heap, blob)):
+        # A box operation that fills the chunk itself takes time to set up, so it gets larger ones.
+        is_box = len(program.steps) == 1 and isinstance(program.steps[0].action, Fetch)
+        for corner, extent in _bands(program.loops, _chunk_items(heap, blob, 5 if is_box else 8)):
             source_of(blob)
-            yield memory.compute(evaluator, corner, extent, item)
+            yield memory.compute(evaluator, corner, extent, blob._dtype.itemsize)
 
 
 def _thick_band(heap: Heap, blob: Handle) -> tuple[Lease, int] | None:
@@ -119,14 +124,33 @@ def _thick_band(heap: Heap, blob: Handle) -> tuple[Lease, int] | None:
 
 
 def _chunks_of_bands(
-    blob: Handle, memory: _Chunks, evaluator: Evaluator, draft: Lease, items: int
+    heap: Heap,
+    blob: Handle,
+    memory: _Chunks,
+    program: Program,
+    evaluator: Evaluator,
+    draft: Lease,
+    items: int,
 ) -> Iterator[Bytes]:
     item, band = blob._dtype.itemsize, Whole()
     step = items // _CHUNKS_IN_A_BAND * item
+    # Never closed, but dropped: an interrupt can cut the wait for the second thread short.
+    spare = Workspace(heap, is_outermost=True)
+
+    def fill(workspace: Workspace, own: Lease, offset: int, *box: Shape) -> None:
+        workspace.evaluator(program).fill(own.address + offset, *box)
+
     with draft as band.draft:
-        for corner, extent in _bands(evaluator.loops, items):
+        for corner, extent in _bands(program.loops, items):
             source_of(blob)
-            evaluator.fill(draft.address, corner, extent)
+            steps, half = contiguous_strides(extent, item), extent[-1] // 2
+            if items < _BAND_ITEMS_FOR_TWO_THREADS or not half:
+                evaluator.fill(draft.address, corner, extent)
+            else:
+                # Each takes half of the columns, so that its runs of the operand stay as long.
+                right = (*corner[:-1], corner[-1] + half), (*extent[:-1], extent[-1] - half), steps
+                with alongside(functools.partial(fill, spare, draft.share(), half * item, *right)):
+                    evaluator.fill(draft.address, corner, (*extent[:-1], half), steps)
             size = math.prod(extent) * item
             for start in range(0, size, step):
                 source_of(blob)
