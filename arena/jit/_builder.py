@@ -54,8 +54,8 @@ class Builder:
         self._external = _separate(self._model, transformed.weights)
 
     def is_rewritten_heavily(self) -> bool:
-        """Whether onnxruntime's optimiser makes more weights than it should hold at once."""
-        return not self._request.is_portable and len(segments.split(self._model.graph)) > 1
+        """Whether onnxruntime's optimiser makes more weights than is worth doing for each shape."""
+        return not self._request.is_portable and segments.is_heavy(self._model.graph)
 
     def write(self, draft: Draft) -> None:
         weights = Weights(self._entries, self._hold, draft)

@@ -57,9 +57,14 @@ def test_cuts_change_neither_results_nor_kernels(
         assert kernels(graph_of(variant)) == kernels(optimised_by_onnxruntime(path))
 
 
-def test_a_new_shape_does_not_rewrite_the_filters_again(loader, tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    "build",
+    [support.residual_convolutions, lambda: support.half_precision(256, 1)],
+    ids=["many filters", "one matrix"],
+)
+def test_a_new_shape_does_not_rewrite_the_weights_again(loader, tmp_path, monkeypatch, build):
     monkeypatch.setattr(segments, "SEGMENT_BYTES", 50_000)
-    path = write(support.residual_convolutions(), tmp_path / "m.onnx")
+    path = write(build(), tmp_path / "m.onnx")
     first = loader.compile(path, dims={"batch": 1})
     monkeypatch.setattr("arena.jit._builder.optimize", None)
     second = loader.compile(path, dims={"batch": 3})

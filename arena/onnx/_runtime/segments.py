@@ -6,7 +6,7 @@ segment is a model of its own, so a cut can at most change which of onnxruntime'
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from onnx import GraphProto, NodeProto, TensorProto
 
@@ -18,33 +18,44 @@ _WIDENED = (TensorProto.FLOAT16, TensorProto.BFLOAT16)
 _RANDOM = ("Random", "Bernoulli", "Multinomial", "Dropout")
 
 
+def is_heavy(graph: GraphProto) -> bool:
+    """Whether the optimiser rewrites more than a segment's worth of weights."""
+    return sum(size for _, _, size in _demands(graph)) > SEGMENT_BYTES
+
+
 def split(graph: GraphProto) -> list[list[NodeProto]]:
     """The nodes of each segment, in running order. A model that needs no cut has one."""
-    if not _can_be_cut(graph):
-        return [list(graph.node)]
     nodes = list(graph.node)
-    weights = {tensor.name: tensor for tensor in graph.initializer}
-    floating = _floating(nodes, weights, {value.name for value in graph.output})
-
+    if not _can_be_cut(graph):
+        return [nodes]
+    weights = {tensor.name for tensor in graph.initializer}
     segments: list[set[int]] = [set()]
     segment_of: dict[str, int] = {}
     load = 0
-    for index, node in enumerate(nodes):
-        if floating.get(next(iter(node.output), "")) == index:
-            continue
-        feeders = _feeders(reads(node), nodes, floating)
-        size = sum(_size(weights.get(name)) for each in feeders for name in nodes[each].input)
-        size += sum(_size(weights.get(name)) for name in _rewritten_operands(node, weights))
+    for node, indices, size in _demands(graph):
         if size and load and load + size > SEGMENT_BYTES:
             segments.append(set())
             load = 0
         load += size
         number = len(segments) - 1
-        if node.op_type == "QuantizeLinear" and all(name in weights for name in node.input[1:]):
+        if node.op_type == "QuantizeLinear" and weights.issuperset(node.input[1:]):
             number = segment_of.get(node.input[0], number)  # It is fused into its producer.
-        segments[number] |= {index, *feeders}
+        segments[number] |= indices
         segment_of.update(dict.fromkeys(node.output, number))
     return [[nodes[index] for index in sorted(segment)] for segment in segments]
+
+
+def _demands(graph: GraphProto) -> Iterator[tuple[NodeProto, set[int], int]]:
+    """Each node that does not float, the indices of it and its feeders, and the bytes rewritten."""
+    nodes = list(graph.node)
+    weights = {tensor.name: tensor for tensor in graph.initializer}
+    floating = _floating(nodes, weights, {value.name for value in graph.output})
+    for index, node in enumerate(nodes):
+        if floating.get(next(iter(node.output), "")) != index:
+            feeders = _feeders(reads(node), nodes, floating)
+            names = [name for each in feeders for name in nodes[each].input]
+            names += _rewritten_operands(node, weights)
+            yield node, {index, *feeders}, sum(_size(weights.get(name)) for name in names)
 
 
 def _can_be_cut(graph: GraphProto) -> bool:
