@@ -15,6 +15,7 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 
 from arena.plan import _sizes as sizes
+from arena.plan import _work
 from arena.plan._graph import SMALL, DependsOnData, Step, Tensor, objects
 from arena.plan._kernels import Kernels
 from arena.plan._spans import Size, Span, depends_on_data, named, span, unknowns
@@ -142,9 +143,18 @@ def _compute(step: Step, kernels: Kernels) -> list[NDArray[Any]]:
     if step.op in _MOVES and step.attribute("reduction", "none") == "none":
         return _move(step, arrays, kernels)
 
+    if not any(depends_on_data(x) for a in arrays if a.dtype == object for x in a.flat):
+        return [_result(step, operands)]
+    try:
+        with _work.attempt():  # arithmetic on data seldom leads to a shape
+            return [_result(step, operands)]
+    except _work.TooMuchWork:
+        raise DependsOnData from None
+
+
+def _result(step: Step, operands: list[Tensor]) -> NDArray[Any]:
     result = step.results[0]
-    elements = _calculate(step, operands)
-    return [objects([_convert(element, result) for element in elements], result.shape)]
+    return objects([_convert(x, result) for x in _calculate(step, operands)], result.shape)
 
 
 def _move(step: Step, arrays: list[NDArray[Any]], kernels: Kernels) -> list[NDArray[Any]]:

@@ -132,7 +132,9 @@ def _einsum(step: Step) -> Shapes:
 def _reshape(step: Step) -> Shapes:
     old, new = step.shape(), step.argument(1, "shape")
     if any(dim != -1 and not sizes.at_most(0, dim) for dim in new):
-        return [[Measured([sizes.maximum(dim, 1) for dim in old])] * len(new)]
+        # No elements fit a shape of any lengths, so long as one is 0.
+        limit = [] if 0 in old else [sizes.maximum(dim, 1) for dim in old]
+        return [[Measured(limit)] * len(new)]
     if not step.flag("allowzero"):
         for axis, (copied, dim) in enumerate(zip(old, new, strict=False)):
             new[axis] = sizes.select(sizes.equal(dim, 0), copied, dim)

@@ -15,9 +15,14 @@ _STEPS_PER_WRITTEN_NODE = 10_000
 _STEPS_PER_INLINED_NODE = 50  # far fewer, since a tiny file can spell out thousands
 
 
+class TooMuchWork(PlanError):
+    pass
+
+
 @dataclass
 class _Allowance:
     for_arithmetic: int
+    for_attempts: int
     for_searches: int
 
 
@@ -28,7 +33,7 @@ _allowance: ContextVar[_Allowance] = ContextVar("allowance")
 def limited(written: int, inlined: int) -> Iterator[None]:
     """For a model with so many nodes as it is written, and so many with its calls spelt out."""
     steps = _STEPS_AT_FIRST + _STEPS_PER_WRITTEN_NODE * written + _STEPS_PER_INLINED_NODE * inlined
-    token = _allowance.set(_Allowance(steps, steps))
+    token = _allowance.set(_Allowance(steps, steps, steps))
     try:
         yield
     finally:
@@ -36,14 +41,27 @@ def limited(written: int, inlined: int) -> Iterator[None]:
 
 
 def spend(steps: int) -> None:
-    """Call before arithmetic that a plan cannot do without."""
+    """Call before arithmetic. Raises `TooMuchWork` if there are not so many steps left."""
     if allowance := _allowance.get(None):
         allowance.for_arithmetic -= steps
         if allowance.for_arithmetic < 0:
-            raise PlanError(
+            raise TooMuchWork(
                 "the model's arithmetic on lengths is too much to follow. "
                 "Fix some dimensions, as in seq=512..512"
             )
+
+
+@contextmanager
+def attempt() -> Iterator[None]:
+    """For arithmetic that a plan can do without. It gets a quarter of what attempts have left."""
+    allowance = _allowance.get()
+    needed, share = allowance.for_arithmetic, allowance.for_attempts // 4
+    allowance.for_arithmetic = share
+    try:
+        yield
+    finally:
+        allowance.for_attempts -= share - max(allowance.for_arithmetic, 0)
+        allowance.for_arithmetic = needed
 
 
 def may_search(steps: int) -> bool:

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from arena.plan import PlanError, plan
-from tests.plan.support import feeds_for, parse, run
+from tests.plan.support import feeds_for, parse, run, values
 
 BOUNDS = {"a": (1, 999), "b": (1, 999)}
 
@@ -33,6 +33,15 @@ def test_what_doubles_at_each_node_is_refused(start, link, last, reason):
     links = " ".join(f"v{i + 1} = {link.format(f'v{i}')}" for i in range(60))
     with pytest.raises(PlanError, match=reason):
         plan(parse(f"(float[a, b] x) => (float y) {{ v0 = {start} {links} y = {last} }}"), BOUNDS)
+
+
+def test_costly_arithmetic_on_data_is_given_up_and_lengths_are_still_followed():
+    masks = " ".join(f"m{i} = Equal(p, q)" for i in range(3))
+    model = parse(
+        f"""(int64[8, 8] p, int64[8, 8] q, int64[1] n) => (bool m0, bool m1, bool m2, float y) {{
+            {masks}  twice = Add(n, n)  y = ConstantOfShape(twice) }}"""
+    )
+    assert values(plan(model, {"n": (1, 4)}))["y"]["size"] == 32
 
 
 def calls(count):
