@@ -140,7 +140,7 @@ def _affine_grid(step: Step) -> Shapes:
 @rule("CenterCropPad")
 def _center_crop_pad(step: Step) -> Shapes:
     shape = step.shape()
-    axes = step.attribute("axes") or range(len(shape))
+    axes = step.attribute("axes", range(len(shape)))
     if len(lengths := step.argument(1)) != len(axes):
         raise ValueError(f"it is given {len(lengths)} lengths for {len(axes)} axes")
     return [_with_lengths(shape, dict(zip(axes, lengths, strict=True)))]
