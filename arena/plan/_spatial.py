@@ -17,6 +17,8 @@ def _windows(step: Step, kernel: list[Size]) -> Iterator[tuple[Size, Size, int, 
     dilations, strides = (step.attribute(name) or [1] * rank for name in ("dilations", "strides"))
     explicit = step.attribute("auto_pad", "NOTSET") == "NOTSET"
     pads = (explicit and step.attribute("pads")) or [0] * 2 * rank
+    if (len(dilations), len(strides), len(pads)) != (rank, rank, 2 * rank):
+        raise ValueError(f"its dilations, strides or pads do not fit a kernel of {rank} axes")
     reaches = [(size - 1) * dilation + 1 for size, dilation in zip(kernel, dilations, strict=True)]
     return zip(step.shape()[2:], reaches, strides, pads[:rank], pads[rank:], strict=True)
 

@@ -14,7 +14,7 @@ from tests.plan.support import run
 # What docs/plan.md says is refused, for nodes whose arguments are inputs.
 DEPENDS_ON_DATA = re.compile("has no bound|rank of .* is not known|rank depends on")
 # What the standard forbids, and onnxruntime makes some sense of by accident.
-INVALID = re.compile("Attention.*differ in rank|CenterCropPad.*lengths for")
+INVALID = re.compile("Attention.*differ in rank|CenterCropPad.*lengths for|fit a kernel|64 bits")
 
 
 def disagreement(witness, case):
