@@ -2,6 +2,7 @@
 
 import os
 import re
+import sys
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
@@ -39,10 +40,10 @@ def digest_of_chunks(chunks: Iterable[bytes | memoryview]) -> bytes:
     return hasher.digest()
 
 
-def digest_of_file(descriptor: int) -> bytes:
+def digest_of_file(descriptor: int, start: int = 0, end: int = sys.maxsize) -> bytes:
     def chunks() -> Iterator[bytes]:
-        offset = 0
-        while chunk := os.pread(descriptor, _READ_SIZE, offset):
+        offset = start
+        while chunk := os.pread(descriptor, min(_READ_SIZE, end - offset), offset):
             offset += len(chunk)
             yield chunk
 

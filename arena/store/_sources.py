@@ -4,7 +4,6 @@ import errno
 import os
 import stat
 import weakref
-from collections.abc import Callable
 from contextlib import suppress
 
 from arena import Blob, FormatError
@@ -45,7 +44,9 @@ class Sources:
             known = _of_stored_blobs if origin == "stored" else adopted
             return known.get(blob) or known.setdefault(blob, read())
         if blob.nbytes > _CHEAPER_TO_READ and (place := recipes.file_range(blob)):
-            return self._of_part(place.descriptor, place.path, place.offset, blob.nbytes, read)
+            digest = self._of_part(place.descriptor, place.path, place.offset, blob.nbytes)
+            recipes.file_range(blob)  # Raises if the file changed while it was read.
+            return digest
         return read()
 
     def key_of(self, blob: Blob, adopted: dict[Blob, bytes]) -> bytes | None:
@@ -60,12 +61,9 @@ class Sources:
                 raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), name)
             if not stat.S_ISREG(status.st_mode):
                 raise FormatError(f"{name!r} is a pipe or a device: save it to a file")
-            size = status.st_size
-            return self._of_part(descriptor, name, 0, size, lambda: digest_of_file(descriptor))
+            return self._of_part(descriptor, name, 0, status.st_size)
 
-    def _of_part(
-        self, descriptor: int, path: str, offset: int, size: int, read: Callable[[], bytes]
-    ) -> bytes:
+    def _of_part(self, descriptor: int, path: str, offset: int, size: int) -> bytes:
         status = os.fstat(descriptor)
         source, part = _identity(status), f"{offset} {size}"
         if digest := self._recent.get((source, part)):
@@ -79,7 +77,7 @@ class Sources:
                 with suppress(OSError):
                     os.fsync(descriptor)
                 self._flushed = source
-            digest = read()
+            digest = digest_of_file(descriptor, offset, offset + size)
             if not is_settled or _identity(os.fstat(descriptor)) != source:
                 return digest
             if status.st_ctime >= _FIRST_REAL_TIME:
