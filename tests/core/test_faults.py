@@ -67,6 +67,7 @@ def fail_each_call_in_turn(folder):
             return fault - 1
 
 
+@pytest.mark.ci
 def test_each_allocation_mapping_read_and_write_fails_in_turn(tmp_path):
     shim, source = tmp_path / "faults.so", Path(__file__).parents[1] / "c" / "faults.c"
     flags = ["-shared", "-fPIC", "-D_GNU_SOURCE", "-DPRELOAD"]
