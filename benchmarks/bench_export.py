@@ -40,7 +40,7 @@ def bert():
         os.sync()
         sources = {
             "safetensors": (stored, "import arena.cli, arena.export"),
-            "ONNX": (models.path("bert"), "import arena.cli, arena.export, arena.onnx"),
+            "ONNX": (models.path("bert"), "import arena.cli, arena.export; arena.onnx.load"),
         }
         ours = {}
         for kind, (source, statement) in sources.items():
