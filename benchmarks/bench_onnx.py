@@ -175,8 +175,8 @@ def _plain_session(source, prepack):
 @benchmark
 def session():
     """The peak of load, fold, `session` and one inference on BERT, against a plain
-    `InferenceSession` with the same options. `session` turns prepacking off by default."""
-    for what, prepack, ratio in ("peak", False, 0.65), ("peak with prepacking", True, None):
+    `InferenceSession` with the same options. Both pack BERT's matrices by default."""
+    for what, prepack, ratio in ("without packing", False, 0.65), ("with packing", True, None):
         ours, theirs = (
             isolated(function, models.path("bert"), prepack)
             for function in (_borrowing_session, _plain_session)
@@ -187,7 +187,8 @@ def session():
 
 @benchmark
 def many_compilations():
-    """ResNet-50 is loaded, folded, read in full and collected 200 times in one context."""
+    """ResNet-50 is loaded, folded, read in full and collected 200 times in one context. What
+    grows is dropped graphs, until Python's next full collection: `load` starts none."""
     with arena.Context() as ctx:
         after = []
         for _ in range(200):
