@@ -225,8 +225,9 @@ def _compile_cold(name):
 
 @benchmark
 def cold_profile():
-    """A cold compilation under memray. It counts every mapped weight, touched or not, and so lies
-    far above the resident peak. `--flamegraph` shows who allocates what."""
+    """A cold compilation under memray. It counts what is allocated, touched or not, and leaves out
+    the imports. On the LLM nearly all of it is onnxruntime's, while that packs and saves the
+    largest matrix. `--flamegraph` shows who allocates what."""
     for name in "llm", "resnet50":
         run = harness.isolated(_compile_cold, name, memray=True)
         yield Figure(f"{name}: resident peak", run.peak / MiB, "MiB", "memray", run.traced / MiB)
