@@ -168,10 +168,11 @@ def test_a_tensors_name_cannot_steer_the_terminal(arena_says):
 
 @pytest.mark.ci
 @pytest.mark.parametrize("name", ["minilm", "minilm-quantized", "piper"])
-def test_a_real_model_folds_to_the_same_outputs(arena_says, name):
+def test_a_real_model_folds_to_the_same_outputs(arena_says, capfd, name):
     from benchmarks import models
 
     Path("real.onnx").symlink_to(models.path(name))
+    capfd.readouterr()  # What a first download printed is not the command's.
     report = json.loads(arena_says("fold real.onnx -o out.onnx --verify --json"))
     assert report["nodes_after"] < report["nodes_before"]
     assert report["output_bytes"] <= 1.01 * report["input_bytes"]
