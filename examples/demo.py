@@ -180,6 +180,7 @@ def main():
         show("2. A restart: a new process, and the same store.", variants, rows_again)
         plain = in_new_process(open_plainly, path, len(variants))
         print(f"  {len(plain)} plain onnxruntime sessions of the model take {plain[-1]:.0f} MiB.")
+        print("  None has run yet. A run brings in any weights that are only mapped so far, once.")
         check(store, path, next(iter(variants.values())))
         roll_back(path)
         plot(args.plot, list(variants), rows_again, plain, collect(store, variants))
