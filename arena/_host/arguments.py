@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from arena import Blob, Context
+from arena import Blob, Context, FoldPolicy
 from arena._heap.arguments import as_size as as_size
 
 
@@ -11,6 +11,13 @@ def require_context(ctx: object) -> None:
     if not isinstance(ctx, Context):
         kind = type(ctx)
         raise TypeError(f"expected an arena.Context, not {kind.__module__}.{kind.__name__}")
+
+
+def as_policy(policy: object) -> FoldPolicy:
+    """None stands for the default policy."""
+    if not isinstance(policy, FoldPolicy | None):
+        raise TypeError(f"policy must be an arena.FoldPolicy, not {type(policy).__name__}")
+    return policy or FoldPolicy()
 
 
 def require_named_blobs(blobs: object) -> None:

@@ -2,6 +2,7 @@
 
 # Older pickles look for the policy, the report and its lines in this module.
 from arena._api.folding import FoldPolicy, FoldReport, Left, Reason
+from arena._host.arguments import as_policy
 
 __all__ = ["FoldPolicy", "FoldReport", "Judge", "Left", "Reason", "Refusal"]
 
@@ -30,9 +31,7 @@ class Judge:
     """
 
     def __init__(self, policy: FoldPolicy | None, stored_bytes: int) -> None:
-        if not isinstance(policy, FoldPolicy | None):
-            raise TypeError(f"policy must be an arena.FoldPolicy, not {type(policy).__name__}")
-        self.policy = policy or FoldPolicy()
+        self.policy = as_policy(policy)
         allowance = self.policy.allowance
         default = max(_LEAST_ALLOWANCE, stored_bytes // 200)
         self.remaining = default if allowance is None else int(allowance)

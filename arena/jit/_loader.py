@@ -13,6 +13,7 @@ from typing import Self
 from numpy.typing import ArrayLike
 
 from arena import BudgetExceededError, Context, FoldPolicy, FormatError
+from arena._host.arguments import as_policy
 from arena._host.files import Progress, StrPath
 from arena.jit._compilation import Compilation
 from arena.jit._meter import Meter
@@ -90,14 +91,13 @@ class Loader:
         no graph. If the store cannot take the variant, it is kept in memory, with a warning, unless
         `name` was given.
         """
-        if not isinstance(policy, FoldPolicy | None):
-            raise TypeError(f"policy must be an arena.FoldPolicy, not {type(policy).__name__}")
+        policy = as_policy(policy)
         if not isinstance(name, str | None):
             raise TypeError(f"name must be a str, not {type(name).__name__}")
         # Absolute, since another provider's graph may be compiled after a change of directory.
         adapter = None if adapter is None else _absolute(adapter)
         options = Options.of(adapter=adapter, dims=dims, shapes=shapes, values=values, bits=bits)
-        request = Request(_absolute(path), options, policy or FoldPolicy())
+        request = Request(_absolute(path), options, policy)
         meter = Meter(progress)
         variant = Variant(self._compile(request, self.context, name, meter))
         meter.finish()
