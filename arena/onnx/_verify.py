@@ -15,6 +15,7 @@ import onnx
 
 from arena import ArenaError, FormatError
 from arena._host.files import StrPath
+from arena.onnx._graph.schemas import RANDOM
 from arena.onnx._io.message import Serialized, walk
 from arena.onnx._session import session_of
 from arena.onnx._verify_inputs import Feeds, Inputs, Lengths, bounds_in
@@ -22,8 +23,6 @@ from arena.onnx._verify_inputs import Feeds, Inputs, Lengths, bounds_in
 if TYPE_CHECKING:
     import onnx_ir as ir
 
-_RANDOM = {"Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike"}
-_RANDOM |= {"RandomUniform", "RandomUniformLike"}
 _TOLERANCE, _HALF_TOLERANCE = 1e-4, 1e-2
 # No longer input follows one that cost this much, since it may well cost four times more.
 _COSTLY_SECONDS, _COSTLY_BYTES = 4, 384 << 20
@@ -232,7 +231,7 @@ def _seed(proto: onnx.ModelProto) -> bool:
         if not isinstance(node, onnx.NodeProto) or node.domain:
             continue
         trains = node.op_type == "Dropout" and len(node.input) == 3
-        if trains or node.op_type in _RANDOM:
+        if trains or node.op_type in RANDOM:
             draws = True
             if all(attribute.name != "seed" for attribute in node.attribute):
                 node.attribute.append(onnx.helper.make_attribute("seed", 1 if trains else 1.0))

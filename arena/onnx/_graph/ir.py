@@ -15,7 +15,7 @@ import numpy as np
 
 from arena._host.folding import Refusal
 from arena.onnx._graph.data import SMALL, Array, Data, Type, bytes_for, bytes_of, describe, read
-from arena.onnx._graph.schemas import meaning
+from arena.onnx._graph.schemas import MAY_BE_RANDOM, RANDOM, meaning
 
 # A length that is known only at run time is a set of unknowns, and stands for what they broadcast
 # to. Equal sets are equal lengths, however the model came by them.
@@ -27,11 +27,6 @@ SCALED = "arena.scaled"  # The key in a tensor's metadata that stands for `Value
 TINY = 128  # A constant of up to so many bytes weighs no more than the node that computes it.
 
 _unknowns = itertools.count()
-_RANDOM = frozenset(
-    {"Bernoulli", "Multinomial"}
-    | {f"Random{kind}{like}" for kind in ("Normal", "Uniform") for like in ("", "Like")}
-)
-_MAY_BE_RANDOM = _RANDOM | {"Dropout"}
 
 
 class Reference(NamedTuple):
@@ -291,7 +286,7 @@ class Op:
         if self.callee or self.bodies:
             return any(body.has_random for body in self._inner)
         if self.type != "Dropout":
-            return self.type in _RANDOM
+            return self.type in RANDOM
         if self.opset < 7:
             return self.attrs.get("is_test") != 1
         training = self.input(2)
@@ -375,7 +370,7 @@ class Body:
                     uses[value] = uses.get(value, 0) + 1
             if is_foreign:
                 self.has_foreign = True
-            if (has_inner or op.type in _MAY_BE_RANDOM) and op.is_random:
+            if (has_inner or op.type in MAY_BE_RANDOM) and op.is_random:
                 self.has_random = True
         self.ops = live[::-1]
         for value in self.constants:

@@ -13,6 +13,12 @@ Kinds = tuple[tuple[str, int], ...]  # The name and `AttributeProto` type of eac
 _LAST_STUDIED_OPSET = 29
 _LAST_STUDIED = {"Gemm": 28}  # Gemm 29 takes operands of any rank.
 
+RANDOM = frozenset(
+    {"Bernoulli", "Multinomial"}
+    | {f"Random{kind}{like}" for kind in ("Normal", "Uniform") for like in ("", "Like")}
+)
+MAY_BE_RANDOM = RANDOM | {"Dropout"}
+
 
 @functools.lru_cache(maxsize=4096)
 def schema_of(kind: str, domain: str, opset: int) -> onnx.defs.OpSchema | None:

@@ -10,12 +10,12 @@ from collections.abc import Iterable, Iterator
 
 from onnx import GraphProto, NodeProto, TensorProto
 
+from arena.onnx._graph.schemas import MAY_BE_RANDOM
 from arena.onnx._runtime.graphs import external_fields, graphs, reads, subgraphs
 
 SEGMENT_BYTES = 16 << 20
 
 _WIDENED = (TensorProto.FLOAT16, TensorProto.BFLOAT16)
-_RANDOM = ("Random", "Bernoulli", "Multinomial", "Dropout")
 
 
 def is_heavy(graph: GraphProto) -> bool:
@@ -78,7 +78,7 @@ def _floating(
     floating: dict[str, int] = {}
     constants = {"", *weights}
     for index, node in enumerate(nodes):
-        if node.domain or subgraphs(node) or node.op_type.startswith(_RANDOM):
+        if node.domain or subgraphs(node) or node.op_type in MAY_BE_RANDOM:
             continue
         if is_constant := constants.issuperset(node.input):
             constants.update(node.output)
