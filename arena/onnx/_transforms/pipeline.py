@@ -7,7 +7,6 @@ Each pass is imported only if an option asks for it, so that a plain fold starts
 from __future__ import annotations
 
 import dataclasses
-from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 import onnx
@@ -35,8 +34,6 @@ class Transformed(NamedTuple):
     proto: onnx.ModelProto
     weights: list[Weight]
     report: FoldReport
-    quantized: QuantizeReport | None
-    files: list[Path]  # The model's, and then its data files. The adapter's are not among them.
 
 
 def transform_file(
@@ -50,8 +47,8 @@ def transform_file(
 ) -> Transformed:
     """The variant's graph, and its weights as blobs of `ctx`. If it raises, no blob is left."""
     with reading(ctx, path, policy, keep=True) as program:
-        reports = transform(program, options, policy, progress, memo or read)
-        return Transformed(*to_proto(program), *reports, program.files)
+        report, _ = transform(program, options, policy, progress, memo or read)
+        return Transformed(*to_proto(program), report)
 
 
 def transform(
