@@ -10,7 +10,7 @@ from arena._heap.arguments import as_shape
 from arena._heap.errors import BadIndexError
 from arena._heap.native import Array
 from arena._heap.sources import Handle, Recipe, Shape, contiguous_strides
-from arena._lazy.access import Access, runs, tile_shape, tiles, window
+from arena._lazy.access import Access, replaced, runs, tile_shape, tiles, window
 from arena._lazy.evaluator import Workspace
 from arena._lazy.operations import Boxed, Lazy, lazy
 from arena._lazy.program import Load, Node, Program
@@ -120,9 +120,8 @@ def _read_spans(
     if axis in table.favoured_axes:
         widest_gap = max(widest_gap, _LONG_SPAN)
     for low, count, places in _spans(chosen, longest, widest_gap):
-        corner = (*first[:axis], low, *first[axis + 1 :])
-        span = workspace.read("span", table, corner, (*lengths[:axis], count, *lengths[axis + 1 :]))
-        span = span.reshape(before, count, behind)
+        corner, extent = replaced(first, axis, low), replaced(lengths, axis, count)
+        span = workspace.read("span", table, corner, extent).reshape(before, count, behind)
         if places is None:
             np.take(span, chosen - low, axis=1, out=taken, mode="clip")
         else:
