@@ -6,7 +6,6 @@ from collections.abc import Sequence
 
 import arena
 from arena._host.files import StrPath, protect_inputs
-from arena.cli._imports import import_onnx
 from arena.cli._output import Commands, format_size, print_json, print_table, progress_bar
 
 _EXAMPLES = """\
@@ -96,9 +95,8 @@ def _read(ctx: arena.Context, path: str) -> tuple[dict[str, arena.Blob], Sequenc
     if safetensors.is_safetensors(path):
         return safetensors.load_safetensors(ctx, path), safetensors.files_of(path)
 
-    import_onnx()
+    from arena._graph.model import files_of
     from arena.onnx import constants, load
-    from arena.onnx._model import files_of
 
     model = load(ctx, path)
     return constants(model), files_of(model)

@@ -13,7 +13,6 @@ from typing import TYPE_CHECKING, Any
 
 import arena
 from arena.cli import _variant
-from arena.cli._imports import import_onnx
 from arena.cli._output import Commands, format_size, print_json, print_table, progress_bar
 
 if TYPE_CHECKING:
@@ -70,14 +69,13 @@ def add_parser(commands: Commands) -> None:
 
 def run(args: argparse.Namespace) -> None:
     start = time.perf_counter()
-    import_onnx("_transforms.pipeline")
+    from arena._graph.editing import reading
+    from arena._graph.io.writing import write
+    from arena._graph.to_proto import to_proto
     from arena._host.files import protect_inputs
-    from arena.onnx._graph.editing import reading
-    from arena.onnx._graph.to_proto import to_proto
-    from arena.onnx._io.writing import write
     from arena.onnx._operators import operators_named
-    from arena.onnx._transforms.options import Options, adapter_files
-    from arena.onnx._transforms.pipeline import transform, verify_variant
+    from arena.onnx.options import Options, adapter_files
+    from arena.onnx.pipeline import transform, verify_variant
 
     options = Options.of(**_variant.options_of(args))
     if options.adapter:

@@ -8,7 +8,6 @@ from typing import Any
 
 import arena
 from arena.cli._fold import fold_rows
-from arena.cli._imports import import_onnx
 from arena.cli._output import Commands, format_size, print_json, print_table
 
 _EXAMPLES = """\
@@ -31,7 +30,6 @@ def add_parser(commands: Commands) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    import_onnx("_inspect")
     from arena.onnx._inspect import inspect
 
     with arena.Context() as ctx:

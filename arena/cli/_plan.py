@@ -5,7 +5,6 @@ import re
 from typing import Any
 
 import arena
-from arena.cli._imports import import_onnx
 from arena.cli._output import Commands, format_size, print_json, print_table, printable
 
 _EXAMPLES = """\
@@ -47,9 +46,8 @@ def add_parser(commands: Commands) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    import_onnx()
+    from arena._graph.model import files_of
     from arena._host.files import protect_inputs, replacing
-    from arena.onnx._model import files_of
 
     bounds: dict[str, tuple[int, int]] = {}
     for name, ends in args.dim:

@@ -13,16 +13,16 @@ from numpy.typing import NDArray
 from onnx import ModelProto, TensorProto
 
 from arena import Blob, Context, FoldPolicy
+from arena._graph.io.message import Weight, embed
+from arena._graph.io.reading import opened
+from arena._graph.protos import initializers, place_of, set_external
+from arena._targets.onnxruntime import packing, segments
+from arena._targets.onnxruntime.optimizer import optimize
+from arena._targets.onnxruntime.saving import Rejected
 from arena.jit._meter import COMPUTING, FOLDING, PACKING, Meter
 from arena.jit._request import Request
 from arena.jit._weights import SMALLEST, Weights
-from arena.onnx._io.message import Weight, embed
-from arena.onnx._io.reading import opened
-from arena.onnx._runtime import packing, segments
-from arena.onnx._runtime.graphs import initializers, place_of, set_external
-from arena.onnx._runtime.optimizer import optimize
-from arena.onnx._runtime.saving import Rejected
-from arena.onnx._transforms.pipeline import transform_file
+from arena.onnx.pipeline import transform_file
 from arena.store.entries import Draft, Entries, Entry, Hold
 
 

@@ -19,7 +19,7 @@ from arena.jit._compilation import Compilation
 from arena.jit._meter import Meter
 from arena.jit._request import Request
 from arena.jit._variant import Backing, InMemory, Stored, Variant
-from arena.onnx._transforms.options import Options
+from arena.onnx.options import Options
 from arena.store import Store
 from arena.store.entries import ForeignFolder, entries_of
 

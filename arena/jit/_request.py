@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from arena import FoldPolicy, FormatError
-from arena.onnx._transforms.options import Options, adapter_files
+from arena.onnx.options import Options, adapter_files
 from arena.store.entries import Entries
 
 

@@ -10,11 +10,11 @@ from pathlib import Path
 from onnx import ModelProto, TensorProto
 
 from arena import Blob, FormatError
+from arena._graph.protos import Place, external_fields, place_of, set_external
 from arena._host import recipes
+from arena._targets.onnxruntime import packing
+from arena._targets.onnxruntime.saving import Rejected, location_of
 from arena.jit._request import runtime
-from arena.onnx._runtime import packing
-from arena.onnx._runtime.graphs import Place, external_fields, place_of, set_external
-from arena.onnx._runtime.saving import Rejected, location_of
 from arena.store.entries import Draft, Entries, Entry, Hold
 
 SMALLEST = 4096  # Bytes. A smaller weight takes less room in the graph than in a file.

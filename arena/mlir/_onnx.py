@@ -27,8 +27,8 @@ def from_onnx(model: onnx_ir.Model, mlir_context: MlirContext) -> Module:
     """
     import onnx_ir
 
+    from arena._graph.model import BlobTensor, context_of
     from arena.mlir._skeleton import skeleton
-    from arena.onnx._model import BlobTensor, context_of
 
     if not isinstance(model, onnx_ir.Model):
         raise TypeError(f"expected a model from arena.onnx.load, not {type(model).__name__}")

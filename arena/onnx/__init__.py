@@ -8,8 +8,8 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from arena._graph.model import BlobTensor, constants, load, save
     from arena.onnx._fold import fold, fold_file
-    from arena.onnx._model import BlobTensor, constants, load, save
     from arena.onnx._session import session
     from arena.onnx._transforms.api import QuantizeReport, merge_adapter, quantize, specialize
     from arena.onnx._verify import verify
@@ -30,25 +30,25 @@ __all__ = [
 ]
 
 _MODULES = {
-    "BlobTensor": "_model",
-    "QuantizeReport": "_transforms.api",
-    "constants": "_model",
-    "fold": "_fold",
-    "fold_file": "_fold",
-    "load": "_model",
-    "merge_adapter": "_transforms.api",
-    "quantize": "_transforms.api",
-    "save": "_model",
-    "session": "_session",
-    "specialize": "_transforms.api",
-    "verify": "_verify",
+    "BlobTensor": "_graph.model",
+    "QuantizeReport": "onnx._transforms.api",
+    "constants": "_graph.model",
+    "fold": "onnx._fold",
+    "fold_file": "onnx._fold",
+    "load": "_graph.model",
+    "merge_adapter": "onnx._transforms.api",
+    "quantize": "onnx._transforms.api",
+    "save": "_graph.model",
+    "session": "onnx._session",
+    "specialize": "onnx._transforms.api",
+    "verify": "onnx._verify",
 }
 
 
 def __getattr__(name: str) -> Any:
     if name not in _MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    found = globals()[name] = getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)
+    found = globals()[name] = getattr(importlib.import_module(f"arena.{_MODULES[name]}"), name)
     return found
 
 

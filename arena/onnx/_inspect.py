@@ -7,13 +7,13 @@ from collections.abc import Hashable
 from typing import Any
 
 import arena
+from arena._graph.data import Packed, Type
+from arena._graph.editing import reading
+from arena._graph.ir import Value
+from arena._graph.program import Program
 from arena._host.duplicates import originals
 from arena._host.files import StrPath
 from arena.onnx._fold import fold_program
-from arena.onnx._graph.data import Packed, Type
-from arena.onnx._graph.editing import reading
-from arena.onnx._graph.ir import Value
-from arena.onnx._graph.program import Program
 
 _LARGEST = 10
 

@@ -10,12 +10,12 @@ import numpy as np
 import onnx
 
 from arena import Blob
+from arena._graph.io.message import Weight
+from arena._graph.packing_ops import KERNELS
+from arena._graph.protos import graphs
 from arena._host import c_heap
-from arena.onnx._io.message import Weight
 from arena.onnx._runtime import buffers
-from arena.onnx._runtime.graphs import graphs
 from arena.onnx._runtime.hoisting import hoist
-from arena.onnx._runtime.kernels import KERNELS
 
 if TYPE_CHECKING:
     import onnx_ir as ir
@@ -37,7 +37,7 @@ def session(
     Lazy weights are computed here, once for all live sessions. `configure(options)` may set any
     option before the session is made. To share packed weights too, use `arena.jit.Loader`.
     """
-    from arena.onnx._model import require_model, serialize
+    from arena._graph.model import require_model, serialize
 
     require_model(model)
     return session_of(*serialize(model), providers=providers, configure=configure, is_kept=True)

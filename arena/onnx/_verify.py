@@ -14,9 +14,9 @@ import numpy as np
 import onnx
 
 from arena import ArenaError, FormatError
+from arena._graph.io.message import Serialized, walk
+from arena._graph.schemas import RANDOM
 from arena._host.files import StrPath
-from arena.onnx._graph.schemas import RANDOM
-from arena.onnx._io.message import Serialized, walk
 from arena.onnx._session import session_of
 from arena.onnx._verify_inputs import Feeds, Inputs, Lengths, bounds_in
 
@@ -49,7 +49,7 @@ def verify(original: ir.Model, folded: ir.Model, *, feeds: Feeds | None = None) 
     lengths on both sides of each constant that the model compares or slices with. If it takes
     too long to get there, a warning says so.
     """
-    from arena.onnx._model import require_model, serialize
+    from arena._graph.model import require_model, serialize
 
     require_model(original)
     require_model(folded)

@@ -15,7 +15,7 @@ import onnx
 from numpy.typing import NDArray
 
 from arena import ArenaError
-from arena.onnx._io.message import walk
+from arena._graph.io.message import walk
 
 Feeds = dict[str, NDArray[Any]]
 Axis = str | int  # A free dimension: its name, or else its position.

@@ -11,8 +11,8 @@ import pytest
 from onnx import TensorProto, helper
 
 import arena
+from arena._targets.onnxruntime import segments
 from arena.cli import main
-from arena.onnx._runtime import segments
 from tests.core.support import run_python
 from tests.jit import support
 from tests.jit.support import assert_runs_like, graph_of, layers, node, value, weight_files

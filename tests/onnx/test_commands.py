@@ -122,7 +122,7 @@ def test_verify_stops_a_wrong_fold_before_it_is_written(arena_says, monkeypatch,
         weight.replace_data(weight.data * damage)
         return arena.FoldReport()
 
-    monkeypatch.setattr("arena.onnx._transforms.pipeline.fold_program", wrong_fold)
+    monkeypatch.setattr("arena.onnx.pipeline.fold_program", wrong_fold)
     assert "output 'y' differs" in arena_says("fold in.onnx -o out.onnx --verify", fails=True)
 
 

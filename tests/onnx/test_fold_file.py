@@ -9,8 +9,8 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from onnx import helper
 
+from arena._graph.io.message import walk
 from arena.onnx import fold_file
-from arena.onnx._io.message import walk
 from tests.onnx.builders import (
     X,
     dense,

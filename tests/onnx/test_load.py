@@ -181,7 +181,7 @@ def test_a_graph_with_an_undefined_or_twice_defined_value_is_refused(ctx, tmp_pa
 
 
 def test_subgraphs_nest_thirty_deep_and_not_without_end(ctx, tmp_path):
-    from arena.onnx._io.wire import header
+    from arena._graph.io.wire import header
 
     def nested(depth):
         graph = holding(tensor("w", weights(0))).graph.SerializeToString()

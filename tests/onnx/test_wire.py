@@ -9,8 +9,8 @@ from google.protobuf.message import DecodeError
 from onnx import TensorProto, helper
 
 import arena
+from arena._graph.io import wire
 from arena.onnx import load, save
-from arena.onnx._io import wire
 from tests.onnx.builders import holding, tensor, weights, weights_everywhere
 
 ROUNDS = int(os.environ.get("ARENA_FUZZ_ROUNDS", "3000"))

@@ -8,10 +8,10 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import arena
-from arena.onnx._graph.editing import editing, reading
-from arena.onnx._graph.ir import Op, Value
-from arena.onnx._graph.to_proto import to_proto
-from arena.onnx._io.writing import write
+from arena._graph.editing import editing, reading
+from arena._graph.io.writing import write
+from arena._graph.ir import Op, Value
+from arena._graph.to_proto import to_proto
 from tests.onnx.fold.support import Folder, essence, model, normal, run
 
 

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from arena.onnx._graph.data import FLOATS, Data, type_of
+from arena._graph.data import FLOATS, Data, type_of
 
 
 def converted(x: Data, dtype: Any) -> Data:

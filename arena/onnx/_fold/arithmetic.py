@@ -11,9 +11,9 @@ from typing import Any
 
 import numpy as np
 
+from arena._graph.data import FLOATS, SMALL, Data, Type, type_of
 from arena.onnx._fold import activations
 from arena.onnx._fold.questions import everywhere, has_no_nan
-from arena.onnx._graph.data import FLOATS, SMALL, Data, Type, type_of
 
 TYPES = FLOATS | {Type.BOOL} | {t for t in Type if t.is_integer() and t.bitwidth >= 8}
 _HALVES = Type.FLOAT16, Type.BFLOAT16

@@ -7,10 +7,10 @@ import copy
 import itertools
 from collections.abc import Iterator
 
+from arena._graph.ir import Op, Reference, Value
+from arena._graph.shapes import Inference
 from arena.onnx._fold.content import content_of
 from arena.onnx._fold.control import bound
-from arena.onnx._fold.shapes import Inference
-from arena.onnx._graph.ir import Op, Reference, Value
 
 _MOST_NODES = 1000  # For one call. Calls of calls can spell out exponentially many.
 _MOST_DEPTH = 32

@@ -13,10 +13,10 @@ from typing import Any
 
 import numpy as np
 
+from arena._graph.data import Array, Type
+from arena._graph.ir import Op, Value
+from arena._graph.shapes import MAX_RANK
 from arena.onnx._fold import layout
-from arena.onnx._fold.shapes import MAX_RANK
-from arena.onnx._graph.data import Array, Type
-from arena.onnx._graph.ir import Op, Value
 
 _TYPES = (Type.INT64, Type.INT32, Type.BOOL)
 _MOVES = frozenset({"Gather", "Reshape", "Slice", "Squeeze", "Unsqueeze"})

@@ -13,10 +13,10 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from arena._graph.data import SMALL, Array, Data, read
+from arena._graph.ir import Body, Op, Reference, Value, declared_shape
 from arena._host.folding import Refusal
 from arena.onnx._fold.layout import ints, split
-from arena.onnx._graph.data import SMALL, Array, Data, read
-from arena.onnx._graph.ir import Body, Op, Reference, Value, declared_shape
 
 Step: TypeAlias = Callable[[Op, Sequence[Data], "Frame"], list[Data]]
 Run: TypeAlias = Callable[[Body, Sequence[Data]], list[Data]]

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from arena.onnx._graph.data import Array, Data, describe, is_tensor, read
-from arena.onnx._graph.ir import Op
+from arena._graph.data import Array, Data, describe, is_tensor, read
+from arena._graph.ir import Op
 
 # Only computing tells the size of their results, which is in proportion to their operands'.
 SIZED_BY_DATA = frozenset(

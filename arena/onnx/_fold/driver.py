@@ -6,6 +6,13 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import arena
+from arena._graph.editing import editing, reading
+from arena._graph.io.writing import write
+from arena._graph.ir import Body
+from arena._graph.names import separate_interfaces
+from arena._graph.program import Program
+from arena._graph.shapes import Inference
+from arena._graph.to_proto import to_proto
 from arena._host.files import Progress, StrPath
 from arena._host.folding import FoldPolicy, FoldReport, Judge, Left
 from arena._host.transaction import transaction
@@ -14,14 +21,7 @@ from arena.onnx._fold.expression import Expression, expressions
 from arena.onnx._fold.fuse import fuse, would_fuse
 from arena.onnx._fold.merge import merge_constants
 from arena.onnx._fold.questions import Memo, answered_by
-from arena.onnx._fold.shapes import Inference
 from arena.onnx._fold.sweep import Sweep
-from arena.onnx._graph.editing import editing, reading
-from arena.onnx._graph.ir import Body
-from arena.onnx._graph.names import separate_interfaces
-from arena.onnx._graph.program import Program
-from arena.onnx._graph.to_proto import to_proto
-from arena.onnx._io.writing import write
 
 if TYPE_CHECKING:
     import onnx_ir as ir

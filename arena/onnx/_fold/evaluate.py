@@ -11,13 +11,7 @@ from typing import Any
 import numpy as np
 
 import arena
-from arena._host.folding import Judge, Refusal
-from arena.onnx._fold import arithmetic, control, cost, layout, libraries, reduction, rows, scratch
-from arena.onnx._fold.kernels import Kernel, kernel_for
-from arena.onnx._fold.limits import Meter, Recipes
-from arena.onnx._fold.questions import answer, is_finite
-from arena.onnx._fold.shapes import Facts, Inference
-from arena.onnx._graph.data import (
+from arena._graph.data import (
     SMALL,
     Array,
     Data,
@@ -33,7 +27,13 @@ from arena.onnx._graph.data import (
     to_blob,
     type_of,
 )
-from arena.onnx._graph.ir import Body, Op, Value
+from arena._graph.ir import Body, Op, Value
+from arena._graph.shapes import Facts, Inference
+from arena._host.folding import Judge, Refusal
+from arena.onnx._fold import arithmetic, control, cost, layout, libraries, reduction, rows, scratch
+from arena.onnx._fold.kernels import Kernel, kernel_for
+from arena.onnx._fold.limits import Meter, Recipes
+from arena.onnx._fold.questions import answer, is_finite
 
 Shapes = Sequence[tuple[int, ...]]
 

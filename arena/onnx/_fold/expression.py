@@ -11,14 +11,7 @@ from collections import Counter
 from collections.abc import Callable
 
 import arena
-from arena._host import c_heap
-from arena._host.folding import Refusal
-from arena._host.selection import Selection, Step, ancestors, groups, select
-from arena.onnx._fold import layout
-from arena.onnx._fold.evaluate import NON_FINITE, Evaluator
-from arena.onnx._fold.opsets import can_hold
-from arena.onnx._fold.questions import is_finite
-from arena.onnx._graph.data import (
+from arena._graph.data import (
     Data,
     Type,
     bytes_for,
@@ -28,7 +21,14 @@ from arena.onnx._graph.data import (
     is_tensor,
     read,
 )
-from arena.onnx._graph.ir import TINY, Body, Op, Value
+from arena._graph.ir import TINY, Body, Op, Value
+from arena._host import c_heap
+from arena._host.folding import Refusal
+from arena._host.selection import Selection, Step, ancestors, groups, select
+from arena.onnx._fold import layout
+from arena.onnx._fold.evaluate import NON_FINITE, Evaluator
+from arena.onnx._fold.opsets import can_hold
+from arena.onnx._fold.questions import is_finite
 
 _WEIGHT = 256  # A tensor of so many elements has a small type on purpose.
 _COLLECT_BYTES = 4 << 20

@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 
 import arena
+from arena._graph.data import FLOATS, Array, Data, bytes_of, read, to_blob
+from arena._graph.ir import TINY, Body, Op, Value
+from arena._graph.shapes import broadcast
 from arena._host.folding import Judge, Refusal
 from arena.onnx._fold.opsets import can_hold, can_write
 from arena.onnx._fold.questions import answer, is_finite
 from arena.onnx._fold.rules import absorb_transposes
-from arena.onnx._fold.shapes import broadcast
-from arena.onnx._graph.data import FLOATS, Array, Data, bytes_of, read, to_blob
-from arena.onnx._graph.ir import TINY, Body, Op, Value
 
 _LAYERS = ("Conv", "ConvTranspose", "Gemm")
 _AFFINE = ("BatchNormalization", "Add", "Div", "Mul", "Sub")

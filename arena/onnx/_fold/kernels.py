@@ -6,10 +6,10 @@ import functools
 import inspect
 from collections.abc import Callable, Iterable
 
+from arena._graph.data import Data, Type
+from arena._graph.ir import Op
 from arena.onnx._fold import arithmetic, layout, reduction
 from arena.onnx._fold.resize import resize
-from arena.onnx._graph.data import Data, Type
-from arena.onnx._graph.ir import Op
 
 Kernel = Callable[..., Data]
 

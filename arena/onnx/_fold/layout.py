@@ -15,7 +15,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 import arena
-from arena.onnx._graph.data import Array, Data, read, to_blob
+from arena._graph.data import Array, Data, read, to_blob
 
 _MOST_INTEGERS = 1 << 16
 

@@ -17,11 +17,8 @@ import numpy as np
 import onnx
 from blake3 import blake3
 
-from arena._host import one_node
-from arena._host.folding import Refusal
-from arena.onnx._fold.questions import everywhere
-from arena.onnx._graph.attributes import node_proto
-from arena.onnx._graph.data import (
+from arena._graph.attributes import node_proto
+from arena._graph.data import (
     FLOATS,
     Array,
     Data,
@@ -31,8 +28,11 @@ from arena.onnx._graph.data import (
     is_float,
     type_of,
 )
-from arena.onnx._graph.ir import Op
-from arena.onnx._graph.schemas import schema_of
+from arena._graph.ir import Op
+from arena._graph.schemas import schema_of
+from arena._host import one_node
+from arena._host.folding import Refusal
+from arena.onnx._fold.questions import everywhere
 
 _Feeds = dict[str, Array]
 Function = Callable[[Sequence[Array | None]], Array]

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Hashable
 from typing import Any
 
+from arena._graph.data import Type
+from arena._graph.ir import Body, Value
 from arena._host.duplicates import originals
 from arena.onnx._fold.questions import answer
-from arena.onnx._graph.data import Type
-from arena.onnx._graph.ir import Body, Value
 
 
 def small_key(value: Value) -> Hashable:

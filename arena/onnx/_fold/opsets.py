@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import functools
 
-from arena.onnx._graph.data import FLOATS, Type
-from arena.onnx._graph.ir import Body
-from arena.onnx._graph.schemas import kind_of, schema_of
+from arena._graph.data import FLOATS, Type
+from arena._graph.ir import Body
+from arena._graph.schemas import kind_of, schema_of
 
 _INTEGERS = frozenset(t for t in Type if t.is_integer() and t.bitwidth >= 8)
 _FLOAT8 = {Type.FLOAT8E4M3FN, Type.FLOAT8E4M3FNUZ, Type.FLOAT8E5M2, Type.FLOAT8E5M2FNUZ}

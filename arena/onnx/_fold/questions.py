@@ -9,14 +9,11 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
-from typing import TypeAlias
 
 import numpy as np
 
 import arena
-from arena.onnx._graph.data import Array, Data, Packed, is_float, is_tensor, read, type_of
-
-Memo: TypeAlias = Callable[[arena.Blob], Array]
+from arena._graph.data import Array, Data, Memo, Packed, is_float, is_tensor, read, type_of
 
 # Kernels take nothing but a node's operands and attributes, and ask questions too.
 _memo: ContextVar[Memo] = ContextVar("memo", default=read)

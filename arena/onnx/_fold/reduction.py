@@ -12,10 +12,10 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
 import arena
+from arena._graph.data import FLOATS, Data, to_blob, type_of
 from arena.onnx._fold.activations import converted, in_wide_floats
 from arena.onnx._fold.layout import ints
 from arena.onnx._fold.questions import everywhere, has_no_nan
-from arena.onnx._graph.data import FLOATS, Data, to_blob, type_of
 
 _Reduce = Callable[[Data, dict[str, Any]], Data]
 

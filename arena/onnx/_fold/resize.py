@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from arena._graph.data import Array, Data
 from arena.onnx._fold.layout import ints
-from arena.onnx._graph.data import Array, Data
 
 _LONGEST_AXIS = 512
 

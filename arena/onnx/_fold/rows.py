@@ -10,11 +10,11 @@ import math
 from collections.abc import Callable, Sequence
 
 import arena
+from arena._graph.data import Array, Data, Type
+from arena._graph.ir import Op
 from arena._host.recipes import Blockwise
 from arena.onnx._fold.cost import shapes_of
 from arena.onnx._fold.layout import ints
-from arena.onnx._graph.data import Array, Data, Type
-from arena.onnx._graph.ir import Op
 
 GROUP_BYTES = 256 << 10  # Of operands and result together.
 

@@ -11,12 +11,12 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from arena._graph.data import FLOATS, Array, Type, is_float
+from arena._graph.ir import Dim, Op, Value
+from arena._graph.schemas import kind_of
+from arena._graph.shapes import entries
 from arena.onnx._fold.arithmetic import TYPES
 from arena.onnx._fold.opsets import can_hold, can_write
-from arena.onnx._fold.shapes import entries
-from arena.onnx._graph.data import FLOATS, Array, Type, is_float
-from arena.onnx._graph.ir import Dim, Op, Value
-from arena.onnx._graph.schemas import kind_of
 
 Constant: TypeAlias = Callable[[Array], Value]
 Rule: TypeAlias = Callable[[Op, Value, Constant], Value | None]

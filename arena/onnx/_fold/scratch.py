@@ -13,10 +13,10 @@ from typing import Any
 
 import numpy as np
 
+from arena._graph.data import Data, Type, describe, read
+from arena._graph.ir import Op
 from arena.onnx._fold import cost
 from arena.onnx._fold.layout import ints
-from arena.onnx._graph.data import Data, Type, describe, read
-from arena.onnx._graph.ir import Op
 
 Shape = tuple[int, ...]
 

@@ -10,6 +10,9 @@ from collections.abc import Callable, Hashable
 
 import numpy as np
 
+from arena._graph.attributes import attribute_key
+from arena._graph.data import Array, Type
+from arena._graph.ir import TINY, Body, Op, Reference, Value
 from arena._host.folding import Refusal
 from arena.onnx._fold.calls import annotate_call
 from arena.onnx._fold.content import content_of
@@ -17,9 +20,6 @@ from arena.onnx._fold.evaluate import Evaluator
 from arena.onnx._fold.merge import merge_constants, small_key
 from arena.onnx._fold.opsets import can_hold, can_write
 from arena.onnx._fold.rules import RULES
-from arena.onnx._graph.attributes import attribute_key
-from arena.onnx._graph.data import Array, Type
-from arena.onnx._graph.ir import TINY, Body, Op, Reference, Value
 
 
 class Sweep:

@@ -6,8 +6,8 @@ import os
 
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper
 
-from arena.onnx._io.message import Weight, embed
-from arena.onnx._runtime.graphs import subgraphs
+from arena._graph.io.message import Weight, embed
+from arena._graph.protos import subgraphs
 
 
 def hoist(model: ModelProto, weights: list[Weight]) -> list[Weight]:

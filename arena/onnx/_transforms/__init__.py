@@ -1,6 +1,5 @@
 """What makes a variant of a model: an adapter, fixed inputs, and quantised weights.
 
 `adapter`, `specialize` and `quantize` are passes over the folder's graph, and run in that order.
-`api` applies one to an onnx_ir model, and `pipeline` applies all to a file. Nothing is imported
-here, so that `options` loads without onnx.
+`api` applies one to an onnx_ir model, and `arena.onnx.pipeline` applies all to a file.
 """

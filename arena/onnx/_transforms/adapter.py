@@ -9,13 +9,12 @@ from typing import NamedTuple
 import numpy as np
 
 import arena
+from arena._graph.data import Data, Memo, read, to_blob
+from arena._graph.program import Program
+from arena._graph.weights import are_equal, stored
 from arena._host.files import StrPath
-from arena.onnx._fold.questions import Memo
-from arena.onnx._graph.data import Data, read, to_blob
-from arena.onnx._graph.program import Program
 from arena.onnx._transforms.modules import Modules, Path, Weight
 from arena.onnx._transforms.peft import Delta, read_adapter
-from arena.onnx._transforms.weights import are_equal, stored
 
 
 class _Target(NamedTuple):

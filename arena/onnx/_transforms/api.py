@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING
 
 from numpy.typing import ArrayLike
 
+from arena._graph.editing import editing
 from arena._host.files import StrPath
 from arena._host.folding import FoldPolicy, FoldReport
-from arena.onnx._graph.editing import editing
 from arena.onnx._transforms.adapter import merge_program
-from arena.onnx._transforms.options import Options
 from arena.onnx._transforms.quantize import QuantizeReport, Settings, quantize_program
 from arena.onnx._transforms.specialize import specialize_program
+from arena.onnx.options import Options
 
 if TYPE_CHECKING:
     import onnx_ir as ir

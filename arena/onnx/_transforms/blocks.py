@@ -9,9 +9,8 @@ from typing import Any
 import numpy as np
 
 import arena
+from arena._graph.data import Array, Memo
 from arena._host.recipes import Blockwise
-from arena.onnx._fold.questions import Memo
-from arena.onnx._graph.data import Array
 from arena.onnx._transforms._native import ffi, lib
 
 BLOCKS = 16, 32, 64, 128, 256  # The sizes that onnxruntime has kernels for.

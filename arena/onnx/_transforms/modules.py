@@ -12,11 +12,11 @@ import itertools
 import re
 from collections.abc import Iterable, Iterator
 
-from arena.onnx._graph.data import FLOATS, Data
-from arena.onnx._graph.ir import Op, Value
-from arena.onnx._graph.program import Program
-from arena.onnx._transforms.options import some_of
-from arena.onnx._transforms.weights import Use, stored, uses_in
+from arena._graph.data import FLOATS, Data
+from arena._graph.ir import Op, Value
+from arena._graph.program import Program
+from arena._graph.weights import Use, stored, uses_in
+from arena.onnx.options import some_of
 
 Path = tuple[str, ...]
 

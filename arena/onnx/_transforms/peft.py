@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import arena
 from arena._host.files import StrPath
 from arena._host.safetensors import load_safetensors
-from arena.onnx._transforms.options import adapter_files
+from arena.onnx.options import adapter_files
 
 # Settings under which the adapted model is not the base plus `scale * B @ A`.
 _REFUSED = {

@@ -10,16 +10,15 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import arena
+from arena._graph.data import Memo, Type, read, to_blob
+from arena._graph.ir import Op, Value
+from arena._graph.program import Program
+from arena._graph.weights import Use, are_equal, stored, uses_in
 from arena._host.files import Progress
 from arena._host.transaction import transaction
-from arena.onnx._fold.questions import Memo
-from arena.onnx._graph.data import Type, read, to_blob
-from arena.onnx._graph.ir import Op, Value
-from arena.onnx._graph.program import Program
 from arena.onnx._transforms.blocks import BLOCKS, Blocks
-from arena.onnx._transforms.options import checked_bits, some_of, whole_number
 from arena.onnx._transforms.quantized_ops import DOMAIN, QuantizedWeight
-from arena.onnx._transforms.weights import Use, are_equal, stored, uses_in
+from arena.onnx.options import checked_bits, some_of, whole_number
 
 _MOST_GROWTH = 64 << 10  # Padding makes a matrix with very short rows larger.
 _MOST_TABLES = 4  # Of one shape, that a matrix is compared with.

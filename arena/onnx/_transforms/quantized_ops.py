@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from arena.onnx._graph.data import Data
-from arena.onnx._graph.ir import Body, Op, Value
+from arena._graph.data import Data
+from arena._graph.ir import Body, Op, Value
+from arena._graph.weights import Use
 from arena.onnx._transforms.blocks import Blocks
-from arena.onnx._transforms.weights import Use
 
 DOMAIN = "com.microsoft"
 _INT8_ACTIVATIONS = 4  # The `accuracy_level` at which onnxruntime is fastest.

@@ -8,15 +8,14 @@ from collections.abc import Callable, Mapping
 
 import numpy as np
 
+from arena._graph.data import SMALL, Array, Memo, Type, read
+from arena._graph.ir import DeclaredShape, Value, declared_shape
+from arena._graph.program import Program
+from arena._graph.shapes import Inference
 from arena._host.files import Progress
 from arena._host.folding import FoldPolicy, FoldReport
 from arena.onnx._fold.driver import fold_program
-from arena.onnx._fold.questions import Memo
-from arena.onnx._fold.shapes import Inference
-from arena.onnx._graph.data import SMALL, Array, Type, read
-from arena.onnx._graph.ir import DeclaredShape, Value, declared_shape
-from arena.onnx._graph.program import Program
-from arena.onnx._transforms.options import Options, some_of
+from arena.onnx.options import Options, some_of
 
 _BLANKS = ("?", "None", "-1")  # Converters write these for lengths that have no name.
 _LONGEST_FORMULA = 200

@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 
 import arena
+from arena._graph.data import read
+from arena._graph.editing import reading
 from arena._host.recipes import key
 from arena.onnx._fold import evaluate, fold_program, rows
-from arena.onnx._graph.data import read
-from arena.onnx._graph.editing import reading
 from tests.differential.recipes import RECIPES
 from tests.differential.witness import EFFORTS, versions, witness_fixture  # noqa: F401
 
@@ -23,9 +23,7 @@ def way(request, monkeypatch):
     """Small operands take the way of big ones, which is through recipes and groups of rows."""
     if request.param == "as weights":
         for name, module in [*sys.modules.items()]:
-            if name.startswith(("arena.onnx._fold", "arena.onnx._graph")) and "SMALL" in vars(
-                module
-            ):
+            if name.startswith(("arena.onnx._fold", "arena._graph")) and "SMALL" in vars(module):
                 monkeypatch.setattr(module, "SMALL", 8)
         monkeypatch.setattr(evaluate, "_MOST_WHOLE_BYTES", 0)
         monkeypatch.setattr(rows, "GROUP_BYTES", 64)

@@ -8,8 +8,8 @@ from onnx import TensorProto, helper
 import arena
 from arena._host.recipes import key
 from arena.onnx._fold import activations, arithmetic
-from arena.onnx._transforms.options import Options
-from arena.onnx._transforms.pipeline import transform_file
+from arena.onnx.options import Options
+from arena.onnx.pipeline import transform_file
 from tests.onnx.fold.support import Folder, assert_same_outputs, model, normal
 
 ROWS, COLUMNS = 600, 1000

@@ -8,17 +8,17 @@ import onnx_ir
 import pytest
 
 import arena
-from arena.onnx._fold.content import content_of
-from arena.onnx._fold.shapes import Inference
-from arena.onnx._fold.shapes.proven import (
+from arena._graph.data import Type
+from arena._graph.ir import Body, Op, Value, unknown
+from arena._graph.shapes import Inference
+from arena._graph.shapes.proven import (
     CONTRIBUTED,
     NEWEST_OPSET,
     OLDEST_OPSET,
     STANDARD,
     is_proven,
 )
-from arena.onnx._graph.data import Type
-from arena.onnx._graph.ir import Body, Op, Value, unknown
+from arena.onnx._fold.content import content_of
 from tests.differential.recipes import RECIPES
 from tests.differential.witness import EFFORTS, OPSETS, versions, witness_fixture  # noqa: F401
 

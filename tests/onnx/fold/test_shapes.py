@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 
 import arena
+from arena._graph.editing import editing
+from arena._graph.shapes import Inference
 from arena.onnx._fold import fold_program
-from arena.onnx._fold.shapes import Inference
-from arena.onnx._graph.editing import editing
 from tests.onnx.fold.support import assert_same_outputs, model, normal, run
 
 INDICES = {"zero": [0], "one": [1], "two": [2], "heads": [2, 3], "rest": [-1]}

@@ -14,8 +14,8 @@ from onnx import TensorProto, helper
 import arena
 from arena._host.recipes import key
 from arena.cli import main
-from arena.onnx._transforms import pipeline
-from arena.onnx._transforms.options import Options
+from arena.onnx import pipeline
+from arena.onnx.options import Options
 from tests.onnx.builders import FLOAT, model_of, tensor, weights, write
 from tests.onnx.transforms.support import outputs, write_adapter
 
@@ -130,7 +130,7 @@ def test_a_mistake_is_one_line_and_no_output(fold, options, cause):
 def test_only_what_is_needed_is_imported():
     code = f"""
 import sys
-from arena.onnx._transforms.options import adapter_files
+from arena.onnx.options import adapter_files
 assert "onnx" not in sys.modules
 from arena.cli import main
 assert main("fold in.onnx -o out.onnx {ALL}".split()) == 0

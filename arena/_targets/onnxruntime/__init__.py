@@ -1,0 +1,1 @@
+"""All that knows how onnxruntime wants its weights."""
