@@ -1,7 +1,8 @@
 """Real models for benchmarks and tests, exported or downloaded once.
 
 They are kept in $ARENA_MODELS (default ~/.cache/arena-models). Downloads need huggingface_hub,
-exports torch and transformers. `python -m benchmarks.models [NAME...]` fetches them ahead of time.
+exports torch and transformers, and the fused LLM onnxruntime-genai.
+`python -m benchmarks.models [NAME...]` fetches them ahead of time.
 """
 
 import fcntl
@@ -107,6 +108,15 @@ def _export_llm(target, **smaller):
     )
 
 
+def _build_fused(repository, target):
+    """With `GroupQueryAttention`, and logits for the last token alone, by onnxruntime-genai."""
+    with tempfile.TemporaryDirectory() as scratch:
+        command = [sys.executable, "-m", "onnxruntime_genai.models.builder", "-m", repository]
+        command += ["-o", target.parent, "-p", "fp32", "-e", "cpu", "-c", scratch]
+        command += ["--extra_options", "hf_token=false", "prune_lm_head=true"]
+        subprocess.run(command, check=True)
+
+
 def _with_external_data(name, target):
     import onnx
 
@@ -136,13 +146,19 @@ _RECIPES = {
     ),
     "dinov2": partial(_transformer, "facebook/dinov2-small", _IMAGE, dynamo=True),
     "llm": _export_llm,
+    "llm-fused": partial(_build_fused, LLM),
     "llm-tiny": partial(_export_llm, **_TINY),
 }
 NAMES = tuple(_RECIPES)
 
 
+def cache():
+    """The folder that holds the models."""
+    return Path(os.environ.get("ARENA_MODELS", "~/.cache/arena-models")).expanduser()
+
+
 def _folder(name):
-    return Path(os.environ.get("ARENA_MODELS", "~/.cache/arena-models")).expanduser() / name
+    return cache() / name
 
 
 def path(name):
