@@ -8,6 +8,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import onnx
+
 import arena
 from arena._graph.data import Data
 from arena._graph.ir import Body, Op, Value
@@ -26,6 +28,7 @@ class Program:
         self.ctx, self.main, self.ir_version = ctx, main, ir_version
         self.opsets = dict(opsets)
         self.new_opsets: dict[str, int] = {}
+        self.new_functions: dict[tuple[str, str], onnx.FunctionProto] = {}
         self.files: list[Path] = []  # The model's, and then its data files.
         self.functions: dict[FunctionKey, Body] = {}
         self.roots: list[Body] = []  # The functions, callees first, and then the main graph.
@@ -75,6 +78,14 @@ class Program:
             self.opsets[domain] = version
         self.new_opsets[domain] = self.opsets[domain]
         return self.opsets[domain]
+
+    def add_function(self, function: onnx.FunctionProto) -> None:
+        """Have `to_proto` write a function as it is, unless the model has one of that name."""
+        self.new_functions[function.domain, function.name] = function
+        self.ir_version = max(self.ir_version, 8)  # The first that has functions.
+        self.import_opset(function.domain, 1)
+        for entry in function.opset_import:
+            self.import_opset(entry.domain, entry.version)
 
     def shards(self, op: Op) -> list[Value | None]:
         """For each sharding spec of `op`, the operand or result that it is about by now."""

@@ -12,7 +12,7 @@ MAX_NESTING = 64
 OPAQUE = 0  # In place of the type of an attribute whose value the IR cannot hold.
 
 # A runtime prefers its own operator to a function of that name, and has more than onnx lists.
-_RUNTIME_DOMAINS = frozenset({"", "ai.onnx", "ai.onnx.ml", "com.microsoft"})
+_RUNTIME_DOMAINS = frozenset({"", "ai.onnx", "ai.onnx.ml", "com.microsoft", "tensor_arena"})
 
 
 class Unsorted(Exception):

@@ -46,6 +46,9 @@ class _Writer:
         for body in program.functions.values():
             if body in live:
                 self._write_function(body, proto.functions.add())
+        own = {(function.domain, function.name) for function in proto.functions}
+        proto.functions.extend(f for key, f in program.new_functions.items() if key not in own)
+        proto.ir_version = program.ir_version
         return serialized(proto, self._weights)
 
     def _import_opsets(self, message: Any) -> None:
