@@ -7,10 +7,11 @@ from cffi import FFI
 
 CSRC = Path("csrc")
 HEADERS = [CSRC / "base.h", CSRC / "api" / "python.h", CSRC / "product" / "product.h"]
+HEADERS += [CSRC / "linear" / "linear.h", CSRC / "kernels" / "features.h"]
 
 
 def files(pattern: str) -> list[str]:
-    layers = ("os", "kernels", "heap", "product")
+    layers = ("os", "kernels", "heap", "product", "linear")
     return sorted(str(path) for layer in layers for path in (CSRC / layer).glob(pattern))
 
 
@@ -18,10 +19,16 @@ ffi = FFI()
 ffi.cdef(re.sub(r"(?m)^#.*$", "", "".join(header.read_text() for header in HEADERS)))
 ffi.set_source(
     "arena._core",
-    '#include "api/python.h"\n#include "product/product.h"',
+    "".join(f'#include "{header.relative_to(CSRC)}"\n' for header in HEADERS),
     sources=[*files("*.c"), str(CSRC / "api" / "python.c")],
     depends=[*map(str, HEADERS), *files("*.h")],
     libraries=["m"],
     include_dirs=[str(CSRC)],
-    extra_compile_args=["-std=gnu11", "-O2", "-fvisibility=hidden", "-D_GNU_SOURCE=1"],
+    extra_compile_args=[
+        "-std=gnu11",
+        "-O2",
+        "-fvisibility=hidden",
+        "-D_GNU_SOURCE=1",
+        "-ffp-contract=off",
+    ],
 )

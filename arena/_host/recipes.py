@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Literal, NamedTuple
 
 import numpy as np
+from blake3 import blake3
 from numpy.typing import DTypeLike
 
 from arena import Blob, Context
@@ -17,10 +18,8 @@ from arena._lazy.runs import existing_run, reader
 
 
 def content_digest(blob: Blob) -> bytes:
-    """The SHA-256 of the blob's bytes in C order. It reads them all."""
-    import hashlib  # It loads OpenSSL, which a plain fold does without.
-
-    digest = hashlib.sha256()
+    """The BLAKE3 digest of the blob's bytes in C order. It reads them all."""
+    digest = blake3()
     for chunk in blob.chunks():
         digest.update(chunk.data)
     return digest.digest()
@@ -45,6 +44,11 @@ def key(blob: Blob, digest: Callable[[Blob], bytes] = content_digest) -> bytes |
     bits. Takes time in proportion to the blobs in the recipe.
     """
     return keys.key(blob, digest)
+
+
+def cpu_fingerprint() -> str:
+    """Text that differs between CPUs on which a library may choose other code or layouts."""
+    return keys.cpu_fingerprint()
 
 
 def origin(blob: Blob) -> Literal["stored", "mapped", "adopted", "lazy"]:

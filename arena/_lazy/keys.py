@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from arena._core import ffi, lib
 from arena._heap.sources import DType, Handle, Recipe, in_order_of_birth, source_of
 from arena._lazy.elementwise import CAST
 from arena._lazy.operations import Bits, Elementwise
@@ -20,7 +21,7 @@ class _Unknown(Exception):
 
 def key(blob: Handle, digest: Callable[[Any], bytes]) -> bytes | None:
     """`digest` stands for the bytes of a blob that has no recipe. Linear in the recipe."""
-    import hashlib  # It loads OpenSSL, which a plain fold does without.
+    from blake3 import blake3  # `import arena` loads only NumPy and cffi.
 
     sources = {each: source_of(each) for each in in_order_of_birth(blob)}
     try:
@@ -33,7 +34,7 @@ def key(blob: Handle, digest: Callable[[Any], bytes]) -> bytes | None:
             inputs = b"".join(keys[operand] for operand in source.operands)
         else:
             inputs = digest(each)
-        keys[each] = hashlib.sha256(steps[each].encode() + b"\0" + inputs).digest()
+        keys[each] = blake3(steps[each].encode() + b"\0" + inputs).digest()
     return keys[blob]
 
 
@@ -114,7 +115,20 @@ def _is_standard(dtype: DType) -> bool:
 
 @functools.cache
 def _machine() -> tuple[object, ...]:
+    # NumPy can be built, or told, to leave some of the CPU's features alone.
+    in_use = tuple(_numpy_features())
+    return sys.platform, platform.libc_ver(), platform.mac_ver()[0], cpu_fingerprint(), in_use
+
+
+def _numpy_features() -> list[str]:
     config: Any = np.show_config(mode="dicts")
     features = config["SIMD Extensions"]
-    in_use = (*features.get("baseline", ()), *features.get("found", ()))
-    return sys.platform, platform.machine(), platform.libc_ver(), platform.mac_ver()[0], in_use
+    return [*features.get("baseline", ()), *features.get("found", ())]
+
+
+@functools.cache
+def cpu_fingerprint() -> str:
+    """The architecture, and the instruction sets that this process sees."""
+    words = ffi.new("uint64_t[]", lib.ARENA_CPU_WORDS)
+    lib.arena_cpu_features(words)
+    return "-".join([platform.machine(), *(f"{word:x}" for word in words)])

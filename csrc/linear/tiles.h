@@ -1,0 +1,124 @@
+/* What each instruction set provides. linear.c cuts a product into these steps.
+ *
+ * A strip is a few neighbouring panels, and a tile is a few rows of x by one strip. Every set gives
+ * the bits of reference.c, which is the definition of each step. */
+#pragma once
+
+#include "linear/linear.h"
+
+enum {
+    PANELS = 4,                   /* in a strip */
+    STRIP = PANELS * ARENA_PANEL, /* its outputs */
+    TILE_ROWS = 6,
+    GROUP = 32,      /* the most inputs that are rounded with one scale */
+    OUTLIER_BITS = 3 /* see `round_row` in reference.c */
+};
+
+/* A strip with fewer than PANELS panels repeats its last one, so that all may be read. */
+typedef struct {
+    arena_format format, scale_format;
+    int panels, block_bits; /* a block is 1 << block_bits inputs */
+    int64_t pitch;          /* in bytes, from one input of a panel of floats to the next */
+    const char *values[PANELS], *scales[PANELS];
+    const uint8_t *zero_points[PANELS];
+} Strip;
+
+/* Inputs of x that are rounded together: each is about `scale` times its code. */
+typedef struct {
+    float scale;
+    int32_t sum; /* of the codes */
+} Group;
+
+/* Rounded rows of x. Each array has one row after another. */
+typedef struct {
+    int64_t inputs; /* padded to whole blocks */
+    int group_bits; /* a group is 1 << group_bits inputs */
+    bool is_split;  /* for 4-bit weights: of every 8 codes, the even ones come first */
+    int8_t *codes;
+    Group *groups;
+    int32_t *outliers; /* in each row their number, then the inputs that have them */
+} Rounded;
+
+/* The weights that are needed next. A tile asks for `step` bytes of each panel's for every row of
+ * the panel that it reads itself, so that memory works while the tile computes. */
+typedef struct {
+    int64_t offset; /* from the tile's own first weights */
+    int64_t step;
+} Ahead;
+
+typedef struct {
+    const Strip *strip;
+    int64_t first, count; /* the inputs. For codes, `first` starts a block. */
+    int rows;
+    const float *x; /* at input `first` */
+    int64_t x_pitch;
+    const Rounded *rounded;
+    int64_t row; /* the first of `rounded` */
+    float *sums; /* [rows, STRIP], aligned to 64 bytes */
+    bool adds;   /* to `sums`, rather than replacing them */
+    Ahead ahead;
+} Tile;
+
+/* The last step: y = sums * factors + bias. */
+typedef struct {
+    const float *sums, *factors, *bias; /* STRIP of each in a row */
+    int64_t rows, columns;
+    arena_format format;
+    char *y;
+    int64_t y_pitch; /* in bytes */
+} Results;
+
+typedef struct {
+    const char *name;
+    void (*multiply)(const Tile *tile);
+    void (*multiply_rounded)(const Tile *tile);
+    void (*add_outliers)(const Tile *tile); /* to any number of rows, for all inputs from 0 */
+    /* Writes the tile's weights as floats [PANELS, ARENA_RUN, ARENA_PANEL], aligned to 64 bytes. */
+    void (*unpack)(const Tile *tile, float *to);
+    void (*round_row)(const float *x, int64_t inputs, const Rounded *rounded, int64_t row);
+    /* to = x down^T, for one row */
+    void (*project)(const float *x, const float *down, int64_t inputs, int64_t rank, float *to);
+    void (*widen)(const uint16_t *halves, int64_t count, float *to);
+    void (*finish)(const Results *results);
+} Instructions;
+
+INTERNAL const Instructions *instructions_in_use(void);
+/* NULL where the build or the CPU lacks them. */
+INTERNAL const Instructions *instructions_avx512(void);
+INTERNAL const Instructions *instructions_avx2(void);
+INTERNAL const Instructions *instructions_neon_dot(void);
+INTERNAL const Instructions *instructions_neon(void);
+INTERNAL const Instructions *instructions_reference(void);
+
+/* Writes `count` weights of one output, from input `first` on, `step` floats apart. */
+INTERNAL void read_weights(const arena_matrix *matrix, int64_t output, int64_t first, int64_t count,
+                           float *to, int64_t step);
+
+static inline int64_t least(int64_t a, int64_t b) {
+    return a < b ? a : b;
+}
+
+static inline int64_t parts_of(int64_t total, int64_t part) {
+    return (total + part - 1) / part;
+}
+
+static inline bool has_codes(arena_format format) {
+    return format == ARENA_UINT8 || format == ARENA_UINT4;
+}
+
+static inline int bits_of(arena_format format) {
+    return format == ARENA_FLOAT32 ? 32 : format == ARENA_UINT8 ? 8 : format == ARENA_UINT4 ? 4 : 16;
+}
+
+/* The length of a row of `Rounded.outliers`. */
+static inline int64_t outlier_pitch(const Rounded *rounded) {
+    return rounded->inputs / 8 + 8;
+}
+
+static inline void run_tasks(const arena_threads *threads, void (*task)(void *, size_t),
+                             void *argument, int64_t count) {
+    if (threads && threads->count > 1 && count > 1)
+        threads->run(threads->pool, task, argument, (size_t)count);
+    else
+        for (int64_t i = 0; i < count; i++) task(argument, (size_t)i);
+}
