@@ -19,6 +19,8 @@
 #include "os/pages.c"
 #include "os/files.c"
 #include "os/threads.c"
+#include "os/watches.c"
+#include "os/mappings.c"
 
 #include "kernels/avx2.c"
 #include "kernels/neon.c"
