@@ -1,10 +1,11 @@
-"""The hidden names that files have on their way into place, and clearing those of dead writers."""
+"""The hidden names that files have on their way into place."""
 
-import fcntl
 import itertools
 import os
 import re
 from contextlib import ExitStack, suppress
+
+from arena._host import ownership
 
 _HIDDEN = re.compile(r"(\.arena-[0-9a-f]{16})(-[0-9]+)?\.tmp")
 
@@ -20,39 +21,32 @@ class HiddenNames:
         self._folder, self._cleanup = folder, cleanup
         self._stem = ""
         self._numbers = itertools.count()
-        _clear_abandoned(folder)
+        clear_hidden(folder)
 
     def new(self) -> str:
-        while not self._stem:
-            self._stem = self._claim_a_stem()
+        if not self._stem:
+            self._stem = new_stem(self._folder)
+            self._cleanup.callback(_unlink, lock := f"{self._stem}.tmp")
+            with suppress(OSError):  # Where there are no locks, nothing is cleared either.
+                self._cleanup.enter_context(ownership.own(lock))
         name = f"{self._stem}-{next(self._numbers)}.tmp"
         self._cleanup.callback(_unlink, name)
         return name
 
-    def _claim_a_stem(self) -> str:
-        stem = os.path.join(self._folder, f".arena-{os.urandom(8).hex()}")
-        self._cleanup.callback(_unlink, lock := f"{stem}.tmp")
-        descriptor = os.open(lock, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o666)
-        self._cleanup.callback(os.close, descriptor)
-        with suppress(OSError):  # Where there are no locks, nothing is cleared either.
-            fcntl.flock(descriptor, fcntl.LOCK_EX)
-        return stem if os.path.lexists(lock) else ""  # It may have been cleared before the lock.
+
+def new_stem(folder: str) -> str:
+    """The owner of `STEM.tmp` owns each `STEM-NUMBER.tmp`."""
+    return os.path.join(folder, f".arena-{os.urandom(8).hex()}")
 
 
-def _clear_abandoned(folder: str) -> None:
-    names_of: dict[str, list[str]] = {}
+def clear_hidden(folder: str) -> None:
+    """Remove the hidden names of dead writers."""
     with suppress(OSError):
-        for match in filter(None, map(_HIDDEN.fullmatch, os.listdir(folder))):
-            names_of.setdefault(match[1], []).append(match[0])
-    for stem, names in names_of.items():
-        with suppress(OSError), ExitStack() as unlock:
-            with suppress(FileNotFoundError):
-                lock = os.path.join(folder, f"{stem}.tmp")
-                descriptor = os.open(lock, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
-                unlock.callback(os.close, descriptor)
-                fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
-            for name in names:
-                _unlink(os.path.join(folder, name))
+        ownership.clear_abandoned(folder, _lock_of)
+
+
+def _lock_of(name: str) -> str | None:
+    return f"{match[1]}.tmp" if (match := _HIDDEN.fullmatch(name)) else None
 
 
 def _unlink(path: str) -> None:

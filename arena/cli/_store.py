@@ -35,12 +35,12 @@ def add_parser(commands: Commands) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from arena.store import _collector
+    from arena.store import _collector, _listing
     from arena.store._folder import open_folder
 
     folder = open_folder(args.folder, create=False)
     if args.action == "list":
-        facts, show = _collector.listing(folder), _show_listing
+        facts, show = _listing.listing(folder), _show_listing
     elif args.action == "gc":
         facts, show = dataclasses.asdict(_collector.collect(folder)), _show_collection
     else:

@@ -2,21 +2,23 @@
 
 import os
 from collections.abc import Iterable, Set
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any
 
 from arena import BudgetExceededError, Collection, FormatError
+from arena._host import ownership
 from arena._host.syncing import sync
-from arena._host.waiting import overlap
 from arena.store import _locks
 from arena.store._digests import digest_in, identity
 from arena.store._folder import Folder, sizes_in
 from arena.store._sources import forget_changed_sources
 
 _SHOWN = 5
+_THREADS, _WORTH_THREADS = 8, 256
 
 
-class _Keepers:
+class Keepers:
     """The names and the live processes of one moment. Needs the store's lock."""
 
     def __init__(self, folder: Folder) -> None:
@@ -33,20 +35,31 @@ class _Keepers:
 def _remove(folder: Folder, files: Iterable[str]) -> None:
     # The removal of a name must be durable first, or a power cut could bring it back empty.
     sync(folder.names.folder)
-    # Where the disk is told of each freed block, every unlink waits for it.
-    overlap(_locks.remove, list(map(folder.path_of, files)))
+    paths = list(map(folder.path_of, files))
+    if len(paths) >= _WORTH_THREADS:
+        # Where the disk is told of each freed block, every unlink waits for it.
+        shares = [paths[first::_THREADS] for first in range(_THREADS)]
+        with suppress(RuntimeError), ThreadPoolExecutor(_THREADS) as pool:  # If no thread starts.
+            list(pool.map(_remove_each, shares))
+            return
+    _remove_each(paths)
+
+
+def _remove_each(paths: list[str]) -> None:
+    for path in paths:
+        ownership.remove(path)
 
 
 def collect(folder: Folder) -> Collection:
-    _locks.clear_ownerless(folder.work)
+    _locks.clear_workspaces(folder.work)
     with folder.locked():
-        keepers, sizes = _Keepers(folder), sizes_in(folder.files)
+        keepers, sizes = Keepers(folder), sizes_in(folder.files)
         garbage = {file: sizes.pop(file) for file in list(sizes) if not keepers.keep(file)}
         # The files go before the index is written, which may need the space.
         _remove(folder, garbage)
         for path in keepers.damaged_roots:
             if folder.names.name_in(path) is None:  # No call could remove it.
-                _locks.remove(path)
+                ownership.remove(path)
         folder.index.reconcile(sizes)
         forget_changed_sources(folder.index)
     return Collection(len(garbage), sum(garbage.values()), 0)
@@ -57,11 +70,11 @@ def make_room(folder: Folder, limit: int, size: int, spared: Set[str] = frozense
     excess = folder.index.stored_bytes() + size - limit
     if excess <= 0:
         return
-    keepers = _Keepers(folder)
+    keepers = Keepers(folder)
     victims = folder.index.least_used(
         excess, lambda file: not (file in spared or keepers.keep(file))
     )
-    if victims is None:
+    if sum(victims.values()) < excess:
         raise BudgetExceededError(
             f"the store {folder.path} has a limit of {limit:,} bytes, and no room for {size:,} "
             f"more: {_what_holds(keepers, folder.index.sizes())}. "
@@ -71,7 +84,19 @@ def make_room(folder: Folder, limit: int, size: int, spared: Set[str] = frozense
     folder.index.forget(victims)
 
 
-def _what_holds(keepers: _Keepers, sizes: dict[str, int]) -> str:
+def evict(folder: Folder, size: int, spared: Set[str] = frozenset()) -> None:
+    """Evict `size` bytes, or as much of that as nothing keeps. Needs the store's lock."""
+    if size > 0:
+        keepers = Keepers(folder)
+        victims = folder.index.least_used(
+            size, lambda file: not (file in spared or keepers.keep(file))
+        )
+        if victims:
+            _remove(folder, victims)
+            folder.index.forget(victims)
+
+
+def _what_holds(keepers: Keepers, sizes: dict[str, int]) -> str:
     shares = [
         (sum(sizes.get(file, 0) for file in root.files), f"the name {root.name!r} keeps")
         for root in keepers.roots
@@ -92,7 +117,7 @@ def verify(folder: Folder) -> dict[str, Any]:
     before = {file: folder.status(file) for file in sizes_in(folder.files)}
     suspects = {file: status for file, status in before.items() if not folder.examine(file)}
     with folder.locked():
-        keepers = _Keepers(folder)
+        keepers = Keepers(folder)
         damaged = {
             file
             for file, status in suspects.items()
@@ -105,7 +130,7 @@ def verify(folder: Folder) -> dict[str, Any]:
         with suppress(OSError):  # A read-only store can be verified too.
             folder.index.check()
             folder.index.reconcile(sizes)
-            folder.index.use(identities=dict.fromkeys(damaged))
+            folder.index.use(seals=dict.fromkeys(damaged))
         for file in damaged:
             folder.unrecorded.pop(file, None)
         problems = [
@@ -125,41 +150,3 @@ def verify(folder: Folder) -> dict[str, Any]:
 
 def _identity(status: os.stat_result | None) -> str | None:
     return identity(status) if status else None
-
-
-def listing(folder: Folder) -> dict[str, Any]:
-    """Every name, and every file with what keeps it, largest first."""
-    with folder.locked():
-        keepers, sizes = _Keepers(folder), sizes_in(folder.files)
-    names_of: dict[str, list[str]] = {}
-    for root in sorted(keepers.roots):
-        for file in root.files:
-            names_of.setdefault(file, []).append(root.name)
-    names = [
-        {
-            "name": name,
-            "entries": len(files),
-            "bytes": sum(sizes.get(file, 0) for file in files),
-            "own_bytes": sum(sizes.get(file, 0) for file in files if len(names_of[file]) == 1),
-        }
-        for name, files, _ in sorted(keepers.roots)
-    ]
-    entries = [
-        {
-            "file": file,
-            "bytes": size,
-            "names": names_of.get(file, []),
-            "processes": [
-                process
-                for process, digests in keepers.holders
-                if digests is None or digest_in(file) in digests
-            ],
-        }
-        for file, size in sorted(sizes.items())
-    ]
-    return {
-        "stored_bytes": sum(sizes.values()),
-        "collectable_bytes": sum(size for file, size in sizes.items() if not keepers.keep(file)),
-        "names": sorted(names, key=lambda name: name["bytes"], reverse=True),
-        "entries": sorted(entries, key=lambda entry: entry["bytes"], reverse=True),
-    }

@@ -55,7 +55,7 @@ def identity(status: os.stat_result) -> str:
     return f"{status.st_ino} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
 
 
-def settle(status: os.stat_result) -> bool:
+def wait_for_tick(status: os.stat_result) -> bool:
     """Wait until a further write must change the file's identity. False if that takes too long.
 
     Two writes within one tick of the clock leave the same times. A digest that is taken between
@@ -69,8 +69,8 @@ def settle(status: os.stat_result) -> bool:
     return not _CLOCK_TICK_NS < wait < 2 * _COARSE_TICK_NS
 
 
-def outwait(change_time: int, probe: Path) -> None:
-    """As `settle`, but only for as long as `probe`, on the same file system, shows it is needed."""
+def wait_for_probe(change_time: int, probe: Path) -> None:
+    """As `wait_for_tick`, but only until `probe`, on the same file system, gets a later time."""
     with suppress(OSError):
         for attempt in range(0 if _is_coarse(change_time) else _CLOCK_TICK_NS // 1_000_000):
             os.utime(probe)

@@ -1,34 +1,27 @@
-"""A store's folder, as docs/store.md describes it, and one process's state in it."""
+"""One process's state in a store's folder, and telling which of its files are whole."""
 
 import errno
 import os
-import re
 import stat
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 
-from arena import FormatError
 from arena._host.files import StrPath
-from arena._host.syncing import sync
-from arena.store import _locks
-from arena.store._digests import FILE_NAME, digest_in, digest_of_file, identity, settle
-from arena.store._holds import Holds
+from arena._host.ownership import Descriptor
+from arena._host.syncing import sync, sync_all
+from arena.store import _layout, _locks
+from arena.store._digests import FILE_NAME, digest_in, digest_of_file, wait_for_tick
+from arena.store._holds import Hold, Holds
 from arena.store._index import Index
 from arena.store._names import Names
+from arena.store._seals import Seal, plain_copies
 
-FORMAT = 1
-
-_MARKER = re.compile(r"arena-store-v([0-9]+)")
-_FOLDERS = ("files", "names", "holds", "work")
-_PARTS = {*_FOLDERS, "index.sqlite"}
-_HARMLESS = {"lost+found", ".DS_Store", ".gitkeep", ".gitignore", "index.sqlite-journal"}
 _UNREADABLE = (errno.ENOENT, errno.ELOOP, errno.ENXIO, errno.EACCES, errno.EIO)
+_CHEAP_TO_READ = 16 << 10
 
-
-class ForeignFolder(FormatError):
-    """The folder holds something else than a store."""
+Statuses = dict[str, os.stat_result]
 
 
 class Folder:
@@ -39,13 +32,13 @@ class Folder:
         self.files = files = os.path.join(path, "files")
         self.work = os.path.join(path, "work")
         self.names = Names(os.path.join(path, "names"))
-        self.holds = Holds(path, os.path.join(path, "holds"), files)
+        self.holds = Holds(path)
         self.index = Index(os.path.join(path, "index.sqlite"), lambda: sizes_in(files))
-        self.unrecorded: dict[str, str] = {}
-        """Identities of files that were found right, but which the index could not take."""
+        self.unrecorded: dict[str, Seal] = {}
+        """Of files that are right, but not yet synced, or that the index could not take."""
 
     def locked(self) -> AbstractContextManager[None]:
-        return _locks.locked(self.path)
+        return self.holds.locked()
 
     @contextmanager
     def workspace(self, name: str | None = None) -> Iterator[Path]:
@@ -62,7 +55,7 @@ class Folder:
 
     def restore(self) -> None:
         """Make the folders again if someone has emptied the cache while it was open."""
-        if not all(os.path.lexists(f"{self.path}/{name}") for name in _FOLDERS):
+        if not all(os.path.lexists(f"{self.path}/{name}") for name in _layout.FOLDERS):
             open_folder(self.path)
 
     def path_of(self, file: str) -> str:
@@ -76,27 +69,74 @@ class Folder:
             return None
         return status if stat.S_ISREG(status.st_mode) else None
 
-    def unchanged(self, files: Iterable[str]) -> dict[str, os.stat_result]:
-        """Those files that are as they were when last known right. Needs the lock."""
-        known, found = self.index.identities(files := list(files)), {}
-        for file in files:
-            right = known.get(file), self.unrecorded.get(file)
-            if any(right) and (status := self.status(file)) and identity(status) in right:
-                found[file] = status
-        return found
+    def survey(self, files: Iterable[str]) -> "Survey":
+        """Needs the lock."""
+        return Survey(self, list(dict.fromkeys(files)))
 
     def examine(self, file: str) -> os.stat_result | None:
         """Read a file through. Gives its status if its bytes are those that its name stands for."""
         try:
-            with _locks.opened(self.path_of(file)) as descriptor:
-                status = os.fstat(descriptor)
+            with Descriptor(self.path_of(file)) as opened:
+                status = os.fstat(opened.number)
                 if stat.S_ISREG(status.st_mode):
-                    settle(status)
-                    return status if digest_of_file(descriptor) == digest_in(file) else None
+                    wait_for_tick(status)
+                    return status if digest_of_file(opened.number) == digest_in(file) else None
         except OSError as error:
             if error.errno not in _UNREADABLE:
                 raise
         return None
+
+    def make_durable(self, files: Iterable[str]) -> None:
+        """Sync those of these files that the index does not vouch for yet, and then let it."""
+        seals = {file: seal for file in files if (seal := self.unrecorded.get(file))}
+        if seals:
+            sync_all([self.path_of(file) for file in seals if self.status(file)])
+            with self.locked():
+                self.index.use(seals=seals)
+            for file in seals:
+                self.unrecorded.pop(file, None)
+
+
+class Survey:
+    """Some files of a store at one moment, and which of them are known to be whole."""
+
+    def __init__(self, folder: Folder, files: Sequence[str]) -> None:
+        self._folder = folder
+        self.present = {file: status for file in files if (status := folder.status(file))}
+        self._seals = folder.index.seals(self.present)
+        self.whole = {
+            file: status
+            for file, status in self.present.items()
+            for seal in (self._seals.get(file), folder.unrecorded.get(file))
+            if seal and seal.is_unbroken(status)
+        }
+
+    def hold(self, hold: Hold) -> "Survey":
+        """Needs the lock that the survey was made under."""
+        hold.add(self.present)
+        return self
+
+    def check(self, *, may_write: bool = True) -> Statuses:
+        """Give the whole files, which must be held. It may take long, so leave the lock first.
+
+        A file that was touched is read through, once. Where the outcome could not be noted, it
+        would be at every start, so there a plain copy is taken at its word.
+        """
+        folder = self._folder
+        touched = {file: status for file, status in self.present.items() if file not in self.whole}
+        if touched and not (may_write := may_write and folder.index.is_writable()):
+            for file in plain_copies(folder.files, self._seals, touched):
+                if touched[file].st_size > _CHEAP_TO_READ and not file.endswith(".onnx"):
+                    self.whole[file] = touched.pop(file)
+        examined = {file: status for file in touched if (status := folder.examine(file))}
+        with suppress(OSError):
+            for file, status in examined.items():
+                folder.unrecorded[file] = Seal.of(folder.path_of(file), status)
+            if examined and may_write:
+                with folder.locked():
+                    folder.index.count({file: each.st_size for file, each in examined.items()})
+                folder.make_durable(examined)
+        return self.whole | examined
 
 
 def sizes_in(files: str) -> dict[str, int]:
@@ -121,49 +161,11 @@ def open_folder(where: StrPath, *, create: bool = True) -> Folder:
         for parent in new_parents:
             with suppress(PermissionError):
                 sync(parent.parent)
-    with _locks.locked(path):
-        _prepare(path, create)
+    with _locks.locked(path, _layout.MARKER):
+        _layout.prepare(path, create)
         folder = _folders.get(path) or _folders.setdefault(path, Folder(path))
         folder.index.stored_bytes()  # Finds an index of a newer format.
         return folder
-
-
-def _prepare(path: str, create: bool) -> None:
-    status, present = os.stat(path), set(os.listdir(path))
-    formats = [int(match[1]) for match in map(_MARKER.fullmatch, present) if match]
-    if max(formats, default=0) > FORMAT:
-        raise FormatError(
-            f"{path} is a store of format {max(formats)}, and this release of arena reads only "
-            f"format {FORMAT}: upgrade arena, or name another folder"
-        )
-    # Less could be chance, and a gc would then empty the user's own `work`.
-    lost_its_marker = len(present & _PARTS) >= len(_PARTS) - 1 and present <= _PARTS | _HARMLESS
-    if not formats and not lost_its_marker and (others := present - _HARMLESS):
-        raise ForeignFolder(
-            f"{path} is no store, and holds {min(others)!r}: name a new or empty folder"
-        )
-    if not formats and not lost_its_marker and not create:
-        raise FormatError(f"{path} is empty, and no store")
-    # Whoever can write to a store decides which weights its users get.
-    if status.st_uid not in (os.geteuid(), 0):
-        raise PermissionError(errno.EACCES, "Belongs to another user: name your own folder", path)
-    if (forbidden := 0o022 if formats else 0o077) & status.st_mode:
-        with suppress(OSError):  # The folder may be read-only, or root's.
-            os.chmod(path, stat.S_IMODE(status.st_mode) & ~forbidden)
-    if not formats:
-        Path(path, f"arena-store-v{FORMAT}").touch(0o600)
-        sync(path)  # Or a power cut could leave the rest without it, as a foreign folder.
-    for name in _FOLDERS:
-        part = os.path.join(path, name)
-        if name not in present:
-            try:
-                os.mkdir(part, 0o700)
-            except OSError:
-                # Archives and git drop empty folders, and a reader needs none of these two.
-                if name in ("files", "names"):
-                    raise
-        elif not stat.S_ISDIR(os.lstat(part).st_mode):
-            raise FormatError(f"{part} is a link or a file, where the store needs a plain folder")
 
 
 _folders = weakref.WeakValueDictionary[str, Folder]()

@@ -1,8 +1,11 @@
 """What live processes are using, so that no other removes it.
 
-Each process has one locked file in `holds/`: a table of digests, with zeros in the free slots.
-A process that cannot write its table, on a full or read-only disk, holds everything instead, by
-a shared lock on the folder of files.
+Each process has one locked file in `holds/`: a table of digests, with zeros where a hold has
+ended. A process that cannot write its table, on a full or read-only disk, holds everything
+instead, by a shared lock.
+
+A file is held for as long as a `_Pin` of it lives. The end of a pin is noted by a callback that
+runs no Python, and every other step may be repeated, so no interrupt can leak a hold.
 """
 
 import fcntl
@@ -10,181 +13,199 @@ import itertools
 import os
 import weakref
 from collections.abc import Iterable
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 from typing import Self
 
-from arena.store import _locks
+from arena._host import ownership
+from arena._host.ownership import Descriptor
+from arena.store import _layout, _locks
 from arena.store._digests import DIGEST_SIZE, digest_in
 
-_FREE = bytes(DIGEST_SIZE)
-_HEADER = -1  # The slot before the first has the id of the process.
+_SPARE_SLOTS = 4096
 
 Holder = tuple[int | None, set[bytes] | None]
 """A process, and the digests that it holds. One that holds everything is `(None, None)`."""
 
 
-class _Lock:
-    """A descriptor that stays open for as long as any thread refers to it."""
+class _Pin:
+    __slots__ = ("__weakref__", "digest")
 
-    def __init__(self, path: str, flags: int, kind: int) -> None:
-        self.path, self.owner = path, os.getpid()
-        self.descriptor = os.open(path, flags, 0o600)
-        weakref.finalize(self, os.close, self.descriptor).atexit = False
-        fcntl.flock(self.descriptor, kind)
+    def __init__(self, file: str) -> None:
+        self.digest = digest_in(file)
+
+
+class _Table:
+    """A file in `holds/`. A slot is never used twice, so erasing one needs no lock."""
+
+    def __init__(self, folder: str, pins: list[_Pin]) -> None:
+        self._slots: dict[weakref.ref[_Pin], int] = {}
+        self._ended: set[weakref.ref[_Pin]] = set()
+        self._length = 1  # The first slot has the id of the process.
+        self.file = ownership.own(os.path.join(folder, os.urandom(16).hex()))
+        self.owner = os.getpid()
+        self._write(0, self.owner.to_bytes(DIGEST_SIZE, "little"))
+        self.append(pins)
+
+    def take_over(self) -> None:
+        self.owner = os.getpid()
+        with suppress(OSError):
+            self._write(0, self.owner.to_bytes(DIGEST_SIZE, "little"))
+
+    def is_usable(self) -> bool:
+        return self._length < 2 * len(self._slots) + _SPARE_SLOTS and self.file.has_its_name()
+
+    def append(self, pins: list[_Pin]) -> None:
+        first, self._length = self._length, self._length + len(pins)
+        for slot, pin in enumerate(pins, first):
+            self._slots[weakref.ref(pin, self._ended.add)] = slot
+        self._write(first, b"".join(pin.digest for pin in pins))
+
+    def erase_ended(self) -> None:
+        ended = list(self._ended)
+        slots = sorted(filter(None, map(self._slots.get, ended)))
+        for _, run in itertools.groupby(enumerate(slots), lambda pair: pair[1] - pair[0]):
+            neighbours = [slot for _, slot in run]
+            self._write(neighbours[0], bytes(DIGEST_SIZE * len(neighbours)))
+        for pin in ended:
+            self._slots.pop(pin, None)
+        self._ended.difference_update(ended)
+
+    def remove(self) -> None:
+        with suppress(OSError, AttributeError):  # It may never have been made.
+            if self.owner == os.getpid():
+                os.unlink(self.file.path)
+
+    def __del__(self) -> None:
+        self.remove()
+
+    def _write(self, slot: int, data: bytes) -> None:
+        written = 0
+        while written < len(data):
+            written += os.pwrite(self.file.number, data[written:], slot * DIGEST_SIZE + written)
 
 
 class Holds:
-    """One process's holds in one store. All but `release` need the store's lock."""
+    """One process's holds in one store. All but `release_ended` need the store's lock."""
 
-    def __init__(self, store: str, tables: str, files: str) -> None:
-        self._store, self._tables, self._files = store, tables, files
-        self._slots: list[bytes] = []
-        self._free: list[int] = []
-        self._table: _Lock | None = None
-        self._unwritten: list[int] = []
-        """Slots whose release the table could not take. The next write tries them again."""
-        self._everything: _Lock | None = None
-        self._for_child: _Lock | None = None
+    def __init__(self, store: str) -> None:
+        self._store, self._tables = store, os.path.join(store, "holds")
+        self._pins: set[weakref.ref[_Pin]] = set()
+        self._table: _Table | None = None
+        self._for_child: _Table | None = None
+        self._everything: list[Descriptor] = []
         with _locks.no_fork:
             _all.add(self)
 
-    def add(self, digests: Iterable[bytes]) -> list[int]:
-        """Hold each digest in a slot of its own, and give the slots."""
-        added = []
-        for digest in digests:
-            if not self._free:
-                self._slots.append(_FREE)
-                self._free.append(len(self._slots) - 1)
-            added.append(self._free.pop())
-            self._slots[added[-1]] = digest
+    def add(self, pins: list[_Pin]) -> None:
+        self._pins.update(weakref.ref(pin, self._pins.discard) for pin in pins)
         try:
-            if self._table and _locks.is_at(self._table.descriptor, self._table.path):
-                self._record(self._table, [*added, *self._take_unwritten()])
+            if self._table and self._table.is_usable():
+                self._table.append(pins)
             else:
-                self._adopt(self._copy())
+                old, self._table, self._everything = self._table, self._new_table(), []
+                if old:
+                    old.remove()
         except OSError:
-            try:
-                self._hold_everything()
-            except OSError:
-                self.release(added)
-                raise
-        return added
+            self._hold_everything()
 
-    def release(self, slots: list[int]) -> None:
+    def release_ended(self) -> None:
         """Takes no lock, since finalizers call it."""
-        for slot in slots:
-            self._slots[slot] = _FREE
         if (table := self._table) and table.owner == os.getpid():
-            try:
-                self._record(table, slots)
-            except OSError:  # To hold too much for a while is safe.
-                self._unwritten += slots
-        self._free += slots
-        if len(self._free) == len(self._slots):
-            self._everything = None
+            with suppress(OSError):  # To hold too much until the next call is safe.
+                table.erase_ended()
+        # A lock that another thread takes meanwhile goes into a new list.
+        if (everything := self._everything) and not self._pins:
+            everything.clear()
 
     def holders(self) -> list[Holder]:
-        held: list[Holder] = []
-        for path in _locks.clear_ownerless(self._tables):
-            if self._table and path == self._table.path:
-                held.append((os.getpid(), set(self._slots)))
-                continue
-            with suppress(FileNotFoundError, IsADirectoryError):
-                table = Path(path).read_bytes()
-                starts = range(DIGEST_SIZE, len(table), DIGEST_SIZE)
-                digests = {table[start : start + DIGEST_SIZE] for start in starts}
-                held.append((int.from_bytes(table[:DIGEST_SIZE], "little"), digests))
-        if holds_everything := self._everything is not None:
-            held.append((os.getpid(), set(self._slots)))
-            self._everything = None  # So that only the locks of others are found.
+        self.release_ended()
+        pins = self._live_pins()
+        held: list[Holder] = [(os.getpid(), {pin.digest for pin in pins})] if pins else []
+        for path in ownership.clear_abandoned(self._tables, str):
+            if not self._table or path != self._table.file.path:
+                with suppress(FileNotFoundError, IsADirectoryError):
+                    table = Path(path).read_bytes()
+                    starts = range(DIGEST_SIZE, len(table), DIGEST_SIZE)
+                    digests = {table[start : start + DIGEST_SIZE] for start in starts}
+                    held.append((int.from_bytes(table[:DIGEST_SIZE], "little"), digests))
+        holds_everything = bool(self._everything)
         try:
-            with _locks.opened(self._files) as descriptor:
-                if not _locks.try_lock(descriptor):
-                    held.append((None, None))
+            self._everything = []  # So that only the locks of others are found.
+            if not all(lock.try_lock() for lock in self._locks_on_everything(ownership.WRITE)):
+                held.append((None, None))
         finally:
             if holds_everything:
                 self._hold_everything()
         return held
 
-    def _take_unwritten(self) -> list[int]:
-        return [self._unwritten.pop() for _ in range(len(self._unwritten))]
+    def _live_pins(self) -> list[_Pin]:
+        return [pin for reference in list(self._pins) if (pin := reference())]
 
-    def _record(self, table: _Lock, slots: list[int]) -> None:
-        """Write each run of neighbours at once. The slots in between are other threads'."""
-        for _, run in itertools.groupby(
-            enumerate(sorted({*slots})), lambda pair: pair[1] - pair[0]
-        ):
-            neighbours = [slot for _, slot in run]
-            _write(table, b"".join(map(self._slots.__getitem__, neighbours)), neighbours[0])
+    def _new_table(self) -> _Table:
+        ownership.clear_abandoned(self._tables, str)
+        return _Table(self._tables, self._live_pins())
 
-    def _copy(self) -> _Lock:
-        """A new table with all that is held now."""
-        _locks.clear_ownerless(self._tables)
-        path = os.path.join(self._tables, os.urandom(16).hex())
-        table = _Lock(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, fcntl.LOCK_EX)
-        _write(table, _signature() + b"".join(self._slots), _HEADER)
-        return table
-
-    def _adopt(self, table: _Lock) -> None:
-        table.owner = os.getpid()
-        weakref.finalize(table, _remove_own, table.path, table.owner)
-        self._table, self._everything = table, None
+    def _locks_on_everything(self, flags: int) -> list[Descriptor]:
+        """The folder of files, which every store has, and a file, whose lock NFS shares."""
+        locks = [Descriptor(os.path.join(self._store, "files"))]
         with suppress(OSError):
-            _write(table, _signature(), _HEADER)
+            locks.append(Descriptor(os.path.join(self._store, _layout.READERS), flags))
+        return locks
 
     def _hold_everything(self) -> None:
-        self._everything = self._everything or _Lock(self._files, _locks.READ, fcntl.LOCK_SH)
-        self._table = None
+        locks = self._locks_on_everything(ownership.READ)
+        for lock in locks:
+            fcntl.flock(lock.number, fcntl.LOCK_SH)
+        self._everything, self._table = locks, None
+
+    def locked(self) -> AbstractContextManager[None]:
+        return _locks.locked(self._store, _layout.MARKER)
 
     def before_fork(self) -> None:
         """The child's table must exist first: the parent may release and collect at once."""
-        if self._table and len(self._free) < len(self._slots):
-            with suppress(OSError), _locks.locked(self._store):
+        if self._table and self._pins:
+            with suppress(OSError), self.locked():
                 try:
-                    self._for_child = self._copy()
+                    self._for_child = self._new_table()
+                    self._for_child.owner = 0
                 except OSError:
                     self._hold_everything()
 
     def after_fork(self, *, in_child: bool) -> None:
         table, self._for_child = self._for_child, None
         if in_child:
-            self._table = None
+            self._table = table
             if table:
-                self._adopt(table)
+                table.take_over()
 
 
 class Hold:
     """Keeps files in the store until it is closed or dropped, or the process dies."""
 
-    __slots__ = ("__weakref__", "_holds", "_slots")
+    __slots__ = ("__weakref__", "_holds", "_pins")
 
     def __init__(self, holds: Holds) -> None:
+        self._pins: dict[str, _Pin] = {}
         self._holds = holds
-        self._slots: dict[str, int] = {}
 
     def __contains__(self, file: str) -> bool:
-        return file in self._slots
+        return file in self._pins
 
     def add(self, files: Iterable[str]) -> None:
         """Needs the store's lock."""
-        if new := [file for file in dict.fromkeys(files) if file not in self._slots]:
-            self._slots.update(zip(new, self._holds.add(map(digest_in, new)), strict=True))
+        if new := {file: _Pin(file) for file in files if file not in self._pins}:
+            self._holds.add(list(new.values()))
+            self._pins |= new
 
-    def take(self, other: "Hold", files: Iterable[str]) -> None:
-        """Take over `other`'s holds on those files that are not held here already."""
-        with _locks.no_fork:
-            for file in files:
-                if file not in self._slots:
-                    self._slots[file] = other._slots.pop(file)
+    def share(self, other: "Hold", files: Iterable[str]) -> None:
+        """Hold files that `other` holds."""
+        for file in files:
+            self._pins.setdefault(file, other._pins[file])
 
     def close(self) -> None:
-        slots = []
-        with suppress(KeyError):  # Another thread may be closing it too.
-            while self._slots:
-                slots.append(self._slots.popitem()[1])
-        if slots:
-            self._holds.release(slots)
+        self._pins.clear()
+        self._holds.release_ended()
 
     def __enter__(self) -> Self:
         return self
@@ -193,23 +214,8 @@ class Hold:
         self.close()
 
     def __del__(self) -> None:
-        self.close()
-
-
-def _write(table: _Lock, data: bytes, slot: int) -> None:
-    start, written = (slot - _HEADER) * DIGEST_SIZE, 0
-    while written < len(data):
-        written += os.pwrite(table.descriptor, data[written:], start + written)
-
-
-def _signature() -> bytes:
-    return os.getpid().to_bytes(DIGEST_SIZE, "little")
-
-
-def _remove_own(path: str, owner: int) -> None:
-    if owner == os.getpid():
-        with suppress(OSError):
-            os.unlink(path)
+        with suppress(AttributeError):  # It was interrupted while it was made.
+            self.close()
 
 
 def _before_fork() -> None:

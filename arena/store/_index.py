@@ -6,17 +6,19 @@ could lead to wrong bytes carries a checksum. Every call needs the store's lock.
 """
 
 import errno
+import json
 import os
 import sqlite3
 import stat
 import time
-from collections.abc import Callable, Generator, Iterable, Mapping
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from contextlib import closing, suppress
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from arena import FormatError
-from arena.store import _locks
+from arena._host import ownership
 from arena.store._digests import FILE_NAME, digest_of_parts
+from arena.store._seals import Seal
 
 T = TypeVar("T")
 
@@ -45,6 +47,15 @@ _SCHEMA = (
 _UPSERT_FILE = (
     "INSERT INTO files VALUES (?, ?, NULL, ?) ON CONFLICT (name) DO UPDATE SET size = excluded.size"
 )
+_HAS_LABEL = """instr(record, '"label"')"""
+_LABEL_INDEX = f"CREATE INDEX IF NOT EXISTS keys_with_label ON keys (file) WHERE {_HAS_LABEL}"
+# Each file keeps its newest key. Its others go once this many newer keys have come.
+_SPARE_KEYS = 20_000
+_FORGET_SPARE_KEYS = (
+    "DELETE FROM keys WHERE rowid <= ?"
+    " AND rowid < (SELECT max(rowid) FROM keys AS others WHERE others.file = keys.file)"
+)
+_BLOCK = 4096
 _MOST_SOURCES = 10_000
 _MOST_PARAMETERS = 900
 # SQLite's errors that are the system's. Any other says that the index is damaged.
@@ -56,6 +67,12 @@ _ERRNO = {
     sqlite3.SQLITE_PERM: errno.EACCES,
     sqlite3.SQLITE_BUSY: errno.EBUSY,
 }
+
+
+class Record(NamedTuple):
+    files: list[str]
+    """An entry's own file, and then those that it refers to."""
+    note: Any
 
 
 class Index:
@@ -79,33 +96,47 @@ class Index:
         except OSError:
             return sum(self._sizes_on_disk().values())
 
-    def records(self, keys: Iterable[bytes]) -> dict[bytes, tuple[str, str]]:
-        """The file and the record of each key that is known."""
-        return {
-            key: (file, record)
-            for key, file, record, checksum in self._select("* FROM keys WHERE key", keys)
-            if _is_intact(checksum, key, file, record)
-        }
+    def occupied_bytes(self) -> int:
+        """With a block for each file, so that tiny entries do not pile up for ever."""
+        (count,) = self._run(lambda db: db.execute("SELECT count(*) FROM files").fetchone())
+        return self.stored_bytes() + _BLOCK * int(count)
 
-    def identities(self, files: Iterable[str]) -> dict[str, str | None]:
-        """For each file that is counted, its identity when its bytes were last known right."""
-        return dict(self._select("name, identity FROM files WHERE name", files))
+    def records(self, keys: Iterable[bytes]) -> dict[bytes, Record]:
+        """The record of each key that is known."""
+        return _records(self._select("* FROM keys WHERE key", keys))
+
+    def labelled(self) -> list[Record]:
+        """The records whose note may have a label."""
+        query = f"SELECT * FROM keys WHERE {_HAS_LABEL}"
+        try:
+            return list(_records(self._run(lambda db: db.execute(query).fetchall())).values())
+        except OSError:
+            return []
+
+    def seals(self, files: Iterable[str]) -> dict[str, Seal]:
+        rows = self._select("name, identity FROM files WHERE name", files)
+        return {file: seal for file, text in rows if (seal := Seal.parse(text))}
+
+    def usage(self, files: Iterable[str]) -> dict[str, tuple[int, int]]:
+        """For each file that is counted, its size and the time of its last use in nanoseconds."""
+        rows = self._select("name, size, used FROM files WHERE name", files)
+        return {file: (size, used) for file, size, used in rows if type(size) is type(used) is int}
 
     def sizes(self) -> dict[str, int]:
         return self._run(lambda db: dict(_by_use(db)))
 
-    def least_used(self, size: int, may_go: Callable[[str], bool]) -> list[str] | None:
-        """The least recently used files that may go and free `size` bytes, if there are enough."""
+    def least_used(self, size: int, may_go: Callable[[str], bool]) -> dict[str, int]:
+        """The least recently used files that may go, with their sizes, until those reach `size`."""
 
-        def read(db: sqlite3.Connection) -> list[str] | None:
-            files, freed = [], 0
+        def read(db: sqlite3.Connection) -> dict[str, int]:
+            files, freed = {}, 0
             with closing(_by_use(db)) as rows:
                 for file, file_size in rows:
                     if may_go(file):
-                        files.append(file)
+                        files[file] = file_size
                         if (freed := freed + file_size) >= size:
-                            return files
-            return None
+                            break
+            return files
 
         return self._run(read)
 
@@ -117,16 +148,31 @@ class Index:
     def use(
         self,
         files: Iterable[str] = (),
-        identities: Mapping[str, str | None] = {},
-        records: Mapping[bytes, tuple[str, str]] = {},
+        seals: Mapping[str, Seal | None] = {},
+        keys: Mapping[bytes, tuple[str, Sequence[str], str]] = {},
     ) -> None:
-        """Note that `files` were used, in this order, and what is now known of files and keys."""
-        keys = [(key, *row, digest_of_parts(key, *row)) for key, row in records.items()]
+        """Note that `files` were used, in this order, and what is now known of files and keys.
+
+        A key comes with its file, its referents, and its note as JSON.
+        """
+        texts = [(file, seal and str(seal)) for file, seal in seals.items()]
+        rows = [
+            (key, file, f"[{json.dumps(referents)},{note}]")
+            for key, (file, referents, note) in keys.items()
+        ]
         self._write(
             ("UPDATE files SET used = ? WHERE name = ?", list(enumerate(files, time.time_ns()))),
-            ("UPDATE files SET identity = ?2 WHERE name = ?1", list(identities.items())),
-            ("INSERT OR REPLACE INTO keys VALUES (?, ?, ?, ?)", keys),
+            ("UPDATE files SET identity = ?2 WHERE name = ?1", texts),
+            (
+                "INSERT OR REPLACE INTO keys VALUES (?, ?, ?, ?)",
+                [(*row, digest_of_parts(*row)) for row in rows],
+            ),
         )
+        if rows:
+            query = "SELECT coalesce(max(rowid), 0) FROM keys"
+            (newest,) = self._run(lambda db: db.execute(query).fetchone())
+            if newest % (_SPARE_KEYS // 10) < len(rows):
+                self._write((_FORGET_SPARE_KEYS, [(newest - _SPARE_KEYS,)]))
 
     def forget(self, files: Iterable[str]) -> None:
         self._write(("DELETE FROM files WHERE name = ?", [(file,) for file in files]))
@@ -202,17 +248,17 @@ class Index:
             self._disconnect()
             code = getattr(error, "sqlite_errorcode", 0) & 0xFF
             # A damaged header can also make SQLite take the file for read-only.
-            is_damage = code == sqlite3.SQLITE_READONLY and self._is_writable()
+            is_damage = code == sqlite3.SQLITE_READONLY and self.is_writable()
             if not may_repair or (code in _ERRNO and not is_damage):
                 raise OSError(_ERRNO.get(code, errno.EIO), str(error), self._path) from None
         except FormatError:
             self._disconnect()
             raise
         for path in (self._path + "-journal", self._path):
-            _locks.remove(path)
+            ownership.remove(path)
         return self._run(work, may_repair=False)
 
-    def _is_writable(self) -> bool:
+    def is_writable(self) -> bool:
         return all(os.access(path, os.W_OK) for path in (self._path, os.path.dirname(self._path)))
 
     def _connect(self) -> sqlite3.Connection:
@@ -240,6 +286,8 @@ class Index:
                 f"{self._path} has format {version}, and this release of arena reads only "
                 f"{_VERSION}: upgrade arena, or delete that file, which is only a cache"
             )
+        with suppress(sqlite3.OperationalError):  # A read-only index does without.
+            db.execute(_LABEL_INDEX)
         self._opened_as = self._state()
         return db
 
@@ -262,6 +310,17 @@ class Index:
         if self._connection is not None:
             with closing(self._connection):
                 self._connection = None
+
+
+def _records(rows: Iterable[Any]) -> dict[bytes, Record]:
+    records = {}
+    for key, file, text, checksum in rows:
+        if _is_intact(checksum, key, file, text):
+            with suppress(ValueError, TypeError, RecursionError):
+                referents, note = json.loads(text)
+                if all(map(FILE_NAME.fullmatch, files := [file, *referents])):
+                    records[key] = Record(files, note)
+    return records
 
 
 def _by_use(db: sqlite3.Connection) -> Generator[tuple[str, int], None, None]:

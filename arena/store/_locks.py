@@ -1,137 +1,83 @@
-"""Files and folders that belong to a process for as long as it lives.
+"""The lock on a store, and the lock on a key that is being built."""
 
-The owner keeps an `flock` on the thing, and the kernel ends that lock with the process. So
-whatever can be locked has no owner any more, and may be removed.
-"""
-
-import errno
 import fcntl
 import os
-import shutil
-import stat
 import threading
+import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-# A stray may be a link or a pipe, which must be neither followed nor waited for.
-READ = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
+from arena._host import ownership
+from arena._host.ownership import Descriptor
 
 no_fork = threading.RLock()
 """While a thread has this, no other forks. It also lets one thread at a time lock a store."""
 
-_locked: set[str] = set()
-_workspaces: set[int] = set()
+_locked = weakref.WeakValueDictionary[str, Descriptor]()
+_of_workspaces = weakref.WeakSet[Descriptor]()
 
 
 @contextmanager
-def locked(folder: str) -> Iterator[None]:
-    """Have a store to oneself. The block must be short, and call nothing of the user's."""
-    with no_fork, opened(folder, os.O_RDONLY | os.O_DIRECTORY) as descriptor:
+def locked(folder: str, marker: str) -> Iterator[None]:
+    """Have a store to oneself. The block must be short, and call nothing of the user's.
+
+    NFS keeps a folder's lock to one machine, so the marker is locked too.
+    """
+    with no_fork, Descriptor(folder, os.O_RDONLY | os.O_DIRECTORY) as descriptor:
         if folder in _locked:  # To wait would be to wait for oneself.
             raise RuntimeError(
                 f"a signal handler or a finalizer used the store {folder} amid another call on it"
             )
+        shared = None
         try:
-            _locked.add(folder)
-            fcntl.flock(descriptor, fcntl.LOCK_EX)
+            _locked[folder] = descriptor
+            fcntl.flock(descriptor.number, fcntl.LOCK_EX)
+            with suppress(FileNotFoundError):
+                shared, kind = ownership.open_lock(os.path.join(folder, marker))
+                fcntl.flock(shared.number, kind)
             yield
         finally:
-            _locked.discard(folder)
-
-
-@contextmanager
-def opened(path: str, flags: int = READ) -> Iterator[int]:
-    descriptor = os.open(path, flags)
-    try:
-        yield descriptor
-    finally:
-        os.close(descriptor)
-
-
-def try_lock(descriptor: int) -> bool:
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    return True
-
-
-def is_at(descriptor: int, path: str) -> bool:
-    try:
-        return os.path.samestat(os.fstat(descriptor), os.lstat(path))
-    except FileNotFoundError:
-        return False
-
-
-def remove(path: str) -> None:
-    """Remove whatever is at `path`, and follow no link."""
-    with suppress(FileNotFoundError):
-        if stat.S_ISDIR(os.lstat(path).st_mode):
-            shutil.rmtree(path)
-        else:
-            os.unlink(path)
-
-
-def clear_ownerless(folder: str) -> list[str]:
-    """Remove what dead processes left in `folder`, if possible. Gives the paths of the rest."""
-    owned = []
-    for name in os.listdir(folder) if os.path.lexists(folder) else ():  # A copy may lack it.
-        path = os.path.join(folder, name)
-        try:
-            with no_fork, opened(path) as descriptor:
-                if not try_lock(descriptor):
-                    owned.append(path)
-                elif is_at(descriptor, path):
-                    with suppress(OSError):
-                        remove(path)
-        except OSError as error:
-            if error.errno not in (errno.ENOENT, errno.ELOOP, errno.ENXIO, errno.EACCES):
-                raise
-    return owned
+            _locked.pop(folder, None)
+            if shared:
+                shared.close()
 
 
 @contextmanager
 def workspace(parent: str, name: str | None = None) -> Iterator[Path]:
     """An empty folder of the caller's own, for one block. Waits while another has that name."""
-    path = os.path.join(parent, name or os.urandom(16).hex())
-    while True:
-        with suppress(FileExistsError):
+    lock_path, owner = os.path.join(parent, name or os.urandom(16).hex()), os.getpid()
+    path = f"{lock_path}-drafts"
+    with ownership.own(lock_path, _of_workspaces.add) as lock:
+        try:
+            ownership.remove(path)  # The last owner may have died.
             os.mkdir(path, 0o700)
-        try:
-            with no_fork:
-                descriptor = os.open(path, READ | os.O_DIRECTORY)
-                _workspaces.add(descriptor)
-        except FileNotFoundError:
-            continue
-        except NotADirectoryError:
-            remove(path)
-            continue
-        owner = os.getpid()
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX)
-            if not is_at(descriptor, path):
-                continue  # The one that we waited for has removed it.
-            if os.listdir(path):
-                remove(path)  # That one died.
-                continue
-            try:
-                yield Path(path)
-            finally:
-                if os.getpid() == owner:
-                    shutil.rmtree(path, ignore_errors=True)
-            return
+            yield Path(path)
         finally:
             if os.getpid() == owner:
-                with no_fork:
-                    _workspaces.remove(descriptor)
-                    os.close(descriptor)
+                with suppress(OSError):
+                    _remove_folder(path)
+                with suppress(OSError):
+                    os.unlink(lock_path)
+                fcntl.flock(lock.number, fcntl.LOCK_UN)  # A child may share the descriptor.
+
+
+def _remove_folder(path: str) -> None:
+    try:
+        os.rmdir(path)
+    except OSError:
+        ownership.remove(path)
+
+
+def clear_workspaces(parent: str) -> None:
+    """Remove what dead writers left."""
+    ownership.clear_abandoned(parent, lambda name: name.removesuffix("-drafts"))
 
 
 def _after_fork_in_child() -> None:
     # A child that kept these would keep its parent's locks, even after the parent's death.
-    while _workspaces:
-        os.close(_workspaces.pop())
+    for lock in list(_of_workspaces):
+        lock.close()
     no_fork.release()
 
 

@@ -10,8 +10,9 @@ import stat
 from typing import Any, BinaryIO, NamedTuple
 
 from arena import FormatError
-from arena.store import _locks
+from arena._host import ownership
 from arena.store._digests import FILE_NAME, digest_of_chunks
+from arena.store._index import Record
 
 
 class Root(NamedTuple):
@@ -63,6 +64,13 @@ class Names:
                 return Root(name, files, lines[2])
         raise FormatError("its record is damaged")
 
+    def has(self, path: str, text: bytes) -> bool:
+        try:
+            with _open(path) as file:
+                return file.read(len(text) + 1) == text
+        except (FormatError, OSError):
+            return False
+
     def scan(self) -> tuple[list[Root], list[str]]:
         """Every root, and the paths of the damaged ones."""
         roots, damaged = [], []
@@ -78,10 +86,17 @@ def content_of(root: Root) -> Any:
     return _parse(root.content)
 
 
+def entry_in(root: Root) -> Record | None:
+    """What the loader named, or None for tensors."""
+    if not root.content.startswith(b'{"entry"') or not root.files:
+        return None
+    return Record(root.files, content_of(root).get("note"))
+
+
 def _open(path: str) -> BinaryIO:
     if not stat.S_ISREG(os.lstat(path).st_mode):
         raise FormatError("its record is no file")
-    return open(os.open(path, _locks.READ), "rb")
+    return open(os.open(path, ownership.READ), "rb")
 
 
 def _are_files(files: object) -> bool:

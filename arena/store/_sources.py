@@ -9,8 +9,14 @@ from contextlib import suppress
 from arena import Blob, FormatError
 from arena._host import mapping, recipes
 from arena._host.files import StrPath
-from arena.store import _locks
-from arena.store._digests import digest_in, digest_of_chunks, digest_of_file, identity, settle
+from arena._host.ownership import Descriptor
+from arena.store._digests import (
+    digest_in,
+    digest_of_chunks,
+    digest_of_file,
+    identity,
+    wait_for_tick,
+)
 from arena.store._folder import Folder
 from arena.store._index import Index
 from arena.store._tensors import HeldFile
@@ -55,13 +61,13 @@ class Sources:
 
     def of_file(self, path: StrPath) -> bytes:
         name = os.fspath(path)
-        with _locks.opened(name, os.O_RDONLY | os.O_NONBLOCK) as descriptor:
-            status = os.fstat(descriptor)
+        with Descriptor(name, os.O_RDONLY | os.O_NONBLOCK) as file:
+            status = os.fstat(file.number)
             if stat.S_ISDIR(status.st_mode):
                 raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), name)
             if not stat.S_ISREG(status.st_mode):
                 raise FormatError(f"{name!r} is a pipe or a device: save it to a file")
-            return self._of_part(descriptor, name, 0, status.st_size)
+            return self._of_part(file.number, name, 0, status.st_size)
 
     def _of_part(self, descriptor: int, path: str, offset: int, size: int) -> bytes:
         status = os.fstat(descriptor)
@@ -71,7 +77,7 @@ class Sources:
         with self._folder.locked():
             digest = self._folder.index.digest(source, part)
         if digest is None:
-            is_settled = settle(status)
+            is_settled = wait_for_tick(status)
             if self._flushed != source:
                 # Writes through a mapping move the file's times only at a page that is clean.
                 with suppress(OSError):

@@ -8,20 +8,24 @@ from pathlib import Path
 from typing import NoReturn
 
 from arena import Blob, BudgetExceededError, Collection, Context, FormatError
-from arena._host import recipes
+from arena._host import ownership, recipes
 from arena._host.arguments import as_size, require_context, require_named_blobs
 from arena._host.files import StrPath
 from arena._host.syncing import sync
-from arena.store import _collector, _locks, _names, _tensors
+from arena.store import _collector, _names, _tensors
+from arena.store._drafts import Draft, Entry
+from arena.store._entries import Entries, Wanted
 from arena.store._folder import open_folder
+from arena.store._holds import Hold
+from arena.store._limits import HardLimit, Limit, SoftLimit
 from arena.store._tensors import HeldFile, Tensor
-from arena.store.entries import Draft, Entries, Entry, Hold, Wanted
 
 # A sync costs more than a small tensor does, so a save with many syncs them together.
 _SMALL = 256 << 10
 _FEW = 16
 _BATCH_BYTES = 64 << 20
 _BATCH_FILES = 16_384
+_CACHE_LIMIT = 8 << 30
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,7 +49,7 @@ class Store:
     def __init__(self, folder: StrPath, limit: int | str | None = None) -> None:
         size = None if limit is None else as_size(limit)
         self._folder = open_folder(folder)
-        self._entries = Entries(self._folder, size)
+        self._entries = Entries(self._folder, Limit() if size is None else HardLimit(size))
         if size is not None:
             # A store that cannot shrink can still be read, and have its names removed.
             with suppress(OSError, BudgetExceededError), self._folder.locked():
@@ -57,7 +61,7 @@ class Store:
 
     @property
     def limit(self) -> int | None:
-        return self._entries.limit
+        return self._entries.limit.size
 
     def keep(self, blob: Blob) -> Blob:
         """A blob with the same value, in the same context, mapped from the store.
@@ -111,7 +115,7 @@ class Store:
         with self._folder.locked():
             if not os.path.lexists(path):
                 raise KeyError(name)
-            _locks.remove(path)
+            ownership.remove(path)
             sync(self._folder.names.folder)
 
     def gc(self) -> Collection:
@@ -142,37 +146,45 @@ class Store:
         found = zip(blobs, self._entries.find_all(list(wanted.values()), hold), strict=True)
         entries = {blob: entry for blob, entry in found if entry}
         missing = [blob for blob in blobs if blob not in entries]
-        self._entries.require_fit(max((blob.nbytes for blob in missing), default=0))
+        if missing:
+            self._entries.limit.expect(self._folder, max(blob.nbytes for blob in missing))
         for batch in _batches(missing):
-            made = self._entries.make_once([wanted[blob] for blob in batch], hold)
-            entries.update(zip(batch, made, strict=True))
+            entries |= self._make({blob: wanted[blob] for blob in batch}, adopted, hold)
         return [entries[blob] for blob in blobs]
 
     def _wanted(self, blob: Blob, adopted: dict[Blob, bytes]) -> Wanted:
-        sources, is_lazy = self._entries.sources, recipes.origin(blob) == "lazy"
-        key = sources.key_of(blob, adopted) if is_lazy else None
+        if recipes.origin(blob) == "lazy":
+            return Wanted(key=self._entries.sources.key_of(blob, adopted))
+        return Wanted(file=self._entries.sources.of_blob(blob, adopted).hex())
 
-        def write(draft: Draft) -> None:
-            with open(draft.path, "xb", buffering=0) as file:
-                blob.write_to(file, 0)
-            if key and key != sources.key_of(blob, adopted):
-                raise FormatError(f"a source of {blob} was rewritten while it was read")
-
-        return Wanted(write, key, "" if is_lazy else sources.of_blob(blob, adopted).hex())
+    def _make(
+        self, wanted: dict[Blob, Wanted], adopted: dict[Blob, bytes], hold: Hold
+    ) -> dict[Blob, Entry]:
+        """Write blobs that were not found, or wait for whoever is writing just these."""
+        entries, drafts = self._entries, {}
+        with entries.workspace(list(wanted.values())) as folder:
+            found = zip(wanted, entries.find_all(list(wanted.values()), hold), strict=True)
+            made = {blob: entry for blob, entry in found if entry}
+            for number, (blob, (key, _)) in enumerate(wanted.items()):
+                if blob not in made:
+                    drafts[blob] = Draft(folder, key, number=number)
+                    drafts[blob].write(blob)
+                    if key and key != entries.sources.key_of(blob, adopted):
+                        raise FormatError(f"a source of {blob} was rewritten while it was read")
+            if drafts:
+                published = entries.publish(list(drafts.values()), [None] * len(drafts), hold)
+                made.update(zip(drafts, published, strict=True))
+        return made
 
     def _load(self, ctx: Context, name: str, hold: Hold) -> dict[str, Blob]:
         folder = self._folder
-        with folder.locked():
-            try:
-                root = folder.names.read(folder.names.path(name))
-            except FileNotFoundError:
-                raise KeyError(name) from None
-            whole = self._entries.hold_unchanged(root.files, hold)
-        content = _names.content_of(root)
-        if isinstance(content, dict) and "entry" in content:
-            raise FormatError("it is a compiled variant, which only `Loader.compile` gives back")
-        tensors = _tensors.decode(content, root.files)
-        whole |= self._entries.examine_changed(root.files, whole, hold)
+        root, survey = self._entries.hold_name(name, hold)
+        if _names.entry_in(root):
+            raise FormatError("it is a compiled variant: use `Loader.open`")
+        tensors = _tensors.decode(_names.content_of(root), root.files)
+        with suppress(OSError), folder.locked():
+            folder.index.use(survey.present)
+        whole = survey.check()
         for text, tensor in tensors.items():
             if tensor.file not in whole:
                 raise FormatError(
@@ -184,6 +196,17 @@ class Store:
             t: held[t.file].map(ctx, t.dtype, t.shape) for t in dict.fromkeys(tensors.values())
         }
         return {text: blobs[tensor] for text, tensor in tensors.items()}
+
+
+def open_cache(folder: StrPath) -> Store:
+    """A store that evicts what nothing keeps, above 8 GiB or when the disk runs low."""
+    store = Store(folder)
+    store._entries.limit = SoftLimit(_CACHE_LIMIT)
+    return store
+
+
+def entries_of(store: Store) -> Entries:
+    return store._entries
 
 
 def _batches(blobs: list[Blob]) -> list[list[Blob]]:

@@ -23,7 +23,7 @@ class HeldFile:
         self.name, self.size = name, status.st_size
         self._folder, self._identity = folder, identity(status)
         self._hold = Hold(folder.holds)
-        self._hold.take(hold, [name])
+        self._hold.share(hold, [name])
 
     def __call__(self, status: os.stat_result | None) -> None:
         if status and identity(status) == self._identity:

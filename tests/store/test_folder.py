@@ -280,7 +280,7 @@ def test_a_full_disk_fails_a_miss_cleanly_and_still_gives_hits(ctx, store, folde
             store.save("name", {"w": ctx.put(weight(1, 8192))})
         assert caught.value.filename == str(folder)
         with pytest.raises(OSError, match="too large") as caught:
-            store.save("long" * room + "name", {"w": ctx.put(W)})
+            store.save("long" * room + "other", {"w": ctx.put(W)})
         assert caught.value.filename == str(folder)
         assert os.listdir(folder / "work") == []
         kept = store.keep(ctx.put(W).T)

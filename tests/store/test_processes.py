@@ -47,8 +47,8 @@ def test_nobody_waits_for_a_dead_writer_even_if_its_child_lives(store, folder):
     reading, writing = os.pipe()
 
     def write_for_ever(pipe):
-        def write(draft):
-            draft.path.write_text("half")
+        with entries.claim(b"key", entries.hold()) as claim:
+            claim.path.write_text("half")
             if not os.fork():
                 os.close(writing)
                 os.read(reading, 1)
@@ -56,10 +56,10 @@ def test_nobody_waits_for_a_dead_writer_even_if_its_child_lives(store, folder):
             pipe.send("writing")
             pipe.recv()
 
-        entries.obtain(b"key", write, entries.hold())
-
     def obtain(key):
-        return entries.obtain(key, lambda draft: draft.path.write_text(str(key)), entries.hold())
+        with entries.claim(key, entries.hold()) as claim:
+            claim.path.write_text(str(key))
+            return claim.publish()
 
     with ThreadPoolExecutor(1) as pool, open(reading), open(writing, "w"):
         with child(write_for_ever) as writer:

@@ -90,7 +90,7 @@ def test_1_a_source_that_is_written_through_an_open_mapping_misses(ctx, store):
 def test_1_a_digest_is_not_taken_within_the_tick_of_the_last_write(tmp_path):
     (tmp_path / "w").write_bytes(b"new")
     status = (tmp_path / "w").stat()
-    assert not _digests.settle(status) or time.time_ns() - status.st_ctime_ns >= 20_000_000
+    assert not _digests.wait_for_tick(status) or time.time_ns() - status.st_ctime_ns >= 20_000_000
 
 
 def test_1_the_made_up_times_of_a_reproducible_image_are_not_believed(
