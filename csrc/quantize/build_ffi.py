@@ -1,4 +1,4 @@
-"""Describes the extension `arena.onnx._transforms._native` to cffi."""
+"""Describes the extension `arena.onnx.quantization._native` to cffi."""
 
 import re
 from pathlib import Path
@@ -10,7 +10,7 @@ FOLDER = Path("csrc/quantize")
 ffi = FFI()
 ffi.cdef(re.sub(r"(?m)^#.*", "", (FOLDER / "quantize.h").read_text()))
 ffi.set_source(
-    "arena.onnx._transforms._native",
+    "arena.onnx.quantization._native",
     '#include "quantize.h"',
     sources=sorted(map(str, FOLDER.glob("*.c"))),
     depends=sorted(map(str, FOLDER.glob("*.h"))),

@@ -13,10 +13,17 @@
 #include <stddef.h>
 #include <stdint.h>
 
+typedef enum {
+    QUANTIZE_FLOAT_SCALES,
+    QUANTIZE_HALF_WEIGHTS, /* The weights came from float16, and the scales are stored as that. */
+    QUANTIZE_HALF_SCALES,  /* Each scale is rounded away from zero, to a float16. One that is
+                            * beyond that type's useful range becomes NaN. */
+} quantize_scales;
+
 typedef struct {
     int bits;     /* 4 or 8 */
     size_t block; /* a multiple of 16, up to 256 */
-    bool half;    /* the weights came from float16, and the scales will be stored as that */
+    quantize_scales scales;
 } quantize_format;
 
 /* Each function reads `rows` rows of `length` weights, and writes the same for every row. */
@@ -28,8 +35,8 @@ typedef struct {
     /* One scale a block. */
     void (*scales)(quantize_format format, const float *weights, size_t rows, size_t length,
                    float *out);
-    /* Two sums of squares a row: of the errors, and of the weights. If a weight is not finite,
-     * neither are they. Only these differ between kernels, by rounding. */
+    /* Two sums of squares a row: of the errors, and of the weights. If a weight or a scale is not
+     * finite, neither are they. Only these differ between kernels, by rounding. */
     void (*squares)(quantize_format format, const float *weights, size_t rows, size_t length,
                     double *out);
 } quantize_kernel;

@@ -31,6 +31,19 @@ static inline const float *whole_block(const float *weights, size_t left, size_t
     return memcpy(spare, weights, left * sizeof *spare);
 }
 
+/* Away from zero, so that the block's peak still has a code. */
+static inline float as_half(float scale) {
+    float size = fabsf(scale);
+    if (size == 0) return scale;
+    if (!(size >= 0x1p-22f && size <= 65504)) return NAN;
+    if (size < 0x1p-14f) return copysignf(ceilf(size * 0x1p24f) * 0x1p-24f, scale);
+    uint32_t word, dropped = (1 << 13) - 1;
+    memcpy(&word, &scale, sizeof word);
+    word = (word + dropped) & ~dropped;
+    memcpy(&scale, &word, sizeof word);
+    return scale;
+}
+
 static inline float scale_of(quantize_format format, const float *block) {
     Floats low = load(block), high = low;
     for (size_t i = LANES; i < format.block; i += LANES) {
@@ -42,9 +55,11 @@ static inline float scale_of(quantize_format format, const float *block) {
     float peak = ends[ends[1] > -ends[0]];
     if (peak == 0) peak = block[0]; /* Of zeros, onnxruntime keeps the first one's sign. */
     float scale = peak * (format.bits == 4 ? -1.0f / 8 : -1.0f / 128);
+    if (format.scales == QUANTIZE_HALF_SCALES) return as_half(scale);
     /* Dividing a float16 by a power of two is exact, except among the subnormals. Those are the
      * multiples of 2^-24, to which a sum near 0.75 is rounded. */
-    if (format.half && fabsf(scale) < 0x1p-14f) scale = copysignf(scale + 0.75f - 0.75f, scale);
+    if (format.scales == QUANTIZE_HALF_WEIGHTS && fabsf(scale) < 0x1p-14f)
+        scale = copysignf(scale + 0.75f - 0.75f, scale);
     return scale;
 }
 
@@ -105,7 +120,7 @@ static void scales(quantize_format format, const float *weights, size_t rows, si
 static inline void add_squares(quantize_format format, const float *block, double sums[2]) {
     float scale = scale_of(format, block), inverse = inverse_of(scale), mid = mid_of(format);
     if (!isnormal(scale)) { /* Zeros, weights so small that they count as lost, or not finite. */
-        double lost = 0;
+        double lost = isnan(scale) ? scale : 0;
         for (size_t i = 0; i < format.block; i++) lost += (double)block[i] * block[i];
         sums[0] += lost;
         sums[1] += lost;

@@ -11,9 +11,10 @@ from arena._graph.editing import editing
 from arena._host.files import StrPath
 from arena._host.folding import FoldPolicy, FoldReport
 from arena.onnx._transforms.adapter import merge_program
-from arena.onnx._transforms.quantize import QuantizeReport, Settings, quantize_program
 from arena.onnx._transforms.specialize import specialize_program
 from arena.onnx.options import Options
+from arena.onnx.quantization import QuantizeReport
+from arena.onnx.quantization.rounding import quantize
 
 if TYPE_CHECKING:
     import onnx_ir as ir
@@ -49,24 +50,3 @@ def specialize(
     options = Options.of(dims=dims, shapes=shapes, values=values)
     with editing(model, policy) as program:
         return specialize_program(program, options, policy)
-
-
-def quantize(
-    model: ir.Model,
-    bits: int,
-    *,
-    block: int = 32,
-    max_error: float | None = None,
-    skip: Iterable[str] = (),
-) -> QuantizeReport:
-    """Round the matrices and tables of `model` to 4 or 8 bits, in place, for onnxruntime.
-
-    Each `block` weights of a row share a scale. A weight whose relative RMS error passes
-    `max_error` is rolled back, tried at 8 bits, and then left. `skip` holds names or patterns
-    (`"*lm_head*"`) of weights or nodes to leave. If this raises, the model is as it was.
-
-    Reads each weight once for each trial, in constant memory. The codes stay lazy.
-    """
-    settings = Settings.of(bits, block, max_error, skip)
-    with editing(model) as program:
-        return quantize_program(program, settings)

@@ -1,6 +1,8 @@
 """A quantised model computes what the float one would with onnxruntime's rounded weights."""
 
 import json
+import subprocess
+import sys
 
 import ml_dtypes
 import numpy as np
@@ -11,7 +13,10 @@ from numpy.testing import assert_allclose, assert_array_equal
 from onnx import TensorProto, helper
 
 import arena
-from arena.onnx import constants, quantize
+from arena._graph.editing import editing
+from arena.onnx import QuantizeReport, constants, quantize
+from arena.onnx.quantization import Settings
+from arena.onnx.quantization.rounding import quantize_program
 from tests.onnx.builders import (
     FLOAT,
     X,
@@ -38,8 +43,7 @@ def graph(nodes, *, dtype=FLOAT, opset=21, **arrays):
     return proto
 
 
-def assert_near(found, expected, share=0.015):
-    """onnxruntime also rounds the activations, to 8 bits."""
+def assert_near(found, expected, share=0.002):
     assert_allclose(found, expected, atol=share * np.abs(expected).max())
 
 
@@ -127,13 +131,13 @@ def test_a_tied_table_is_one_copy(load, head, width):
         model = load(graph(nodes, w=table, t=table.T))
     else:
         model = load(graph([node("Transpose", ["w"], ["t"]), *nodes], w=table))
-    assert [weight.name for weight in quantize(model, 4).weights] == ["w"]
+    assert [weight.name for weight in quantize(model, 8).weights] == ["w"]
     arena.onnx.fold(model)
     assert [name for name, blob in constants(model).items() if blob.size > 9] == [
-        "w_Q4",
+        "w_Q8",
         "w_scales",
     ]
-    near = rounded(table, 4)
+    near = rounded(table, 8)
     assert_near(outputs(model, IDS)[0], near[IDS["ids"]] @ near.T)
 
 
@@ -157,7 +161,7 @@ def test_a_weight_is_found_behind_a_cast_and_in_both_directions(load):
     quantize(model, 4)
     assert op_types(model) == ["MatMulNBits"] * 2
     wide = w.astype("f4")
-    assert_near(outputs(model, X)[0], X["x"] @ rounded(wide.T, 4).T @ rounded(wide, 4).T)
+    assert_near(outputs(model, X)[0], X["x"] @ rounded(wide.T, 4).T @ rounded(wide, 8).T)
 
 
 def test_weights_in_constants_branches_and_functions(load):
@@ -172,7 +176,7 @@ def test_weights_in_constants_branches_and_functions(load):
 
 def test_a_weight_that_fails_at_four_bits_gets_eight(load):
     proto = dense(layers=3)
-    proto.graph.initializer[1].CopyFrom(tensor("w1", -np.abs(np.sign(weights(1)))))
+    proto.graph.initializer[1].CopyFrom(tensor("w1", np.clip(np.rint(weights(1) * 200), -8, 7)))
     report = quantize(load(proto), 4, max_error=0.01)
     assert [weight.bits for weight in report.weights] == [8, 4, 8]
     assert all(weight.error <= 0.01 for weight in report.weights)
@@ -252,10 +256,13 @@ def test_a_wrong_argument_changes_nothing(ctx, load, options, error, cause):
         quantize(model, **{"bits": 4} | options)
 
 
-def test_a_second_time_finds_nothing_to_do(load):
+def test_a_second_time_finds_nothing_to_do_and_says_so(load, caplog):
     model = load(dense())
     quantize(model, 8)
-    assert quantize(model, 4).weights == []
+    assert not caplog.text
+    report = quantize(model, 4)
+    assert report.weights == []
+    assert "nothing was quantised" in str(report) and "nothing was quantised" in caplog.text
 
 
 @pytest.mark.parametrize("k", [2048, 2047])
@@ -263,8 +270,81 @@ def test_a_weight_larger_than_the_budget_is_streamed(tmp_path, k):
     w = weights(0, (k, 2048))
     with arena.Context(budget="4MiB") as ctx:
         model = arena.onnx.load(ctx, write(graph(PRODUCT, w=w), tmp_path / "in.onnx"))
-        quantize(model, 8)
+        quantize(model, 4)
         assert ctx.stats().live_bytes == 0
         arena.onnx.save(model, tmp_path / "out.onnx")
     codes = onnx.numpy_helper.to_array(onnx.load(tmp_path / "out.onnx").graph.initializer[0])
-    assert np.array_equal(codes, onnxruntime_quantized(w.T, 8)[0])
+    assert np.array_equal(codes, onnxruntime_quantized(w.T, 4)[0])
+
+
+def for_arena(model, bits):
+    with editing(model) as program:
+        return quantize_program(program, Settings.of(bits, arena_kernels=True))
+
+
+@pytest.mark.parametrize("bits, width", [(4, 512), (8, 512), (8, 2000)])
+def test_a_large_channel_spares_its_neighbours_and_nan_comes_through(load, bits, width):
+    w, x = weights(0, (256, width)), weights(1, (9, 256))
+    w[7], x[:, 7], x[8, 40] = 0, 1e6, np.nan
+    model = load(graph(PRODUCT, w=w))
+    quantize(model, bits)
+    (y,) = outputs(model, {"x": x})
+    assert_near(y[:8], x[:8] @ rounded(w.T, bits).T)
+    assert np.isnan(y[8]).all()
+
+
+@pytest.mark.parametrize("width, dtype", [(64, "f4"), (70, "f4"), (96, "f2")])
+def test_a_large_matrix_at_eight_bits_is_two_halves_with_the_same_values(load, width, dtype):
+    table = weights(0, (5000, width)).astype(dtype)
+    nodes = [node("Gather", ["w", "ids"], ["rows"]), node("Gemm", ["row", "w"], ["y"], transB=1)]
+    nodes.insert(1, node("Flatten", ["rows"], ["row"], axis=2))
+    model = load(graph(nodes, dtype=helper.np_dtype_to_tensor_dtype(table.dtype), w=table))
+    report = quantize(model, 8)
+    assert [each.attributes["bits"].value for each in model.graph if each.domain] == [4] * 4
+    assert report.bytes_after < 1.2 * 5000 * 32 * -(-width // 32)
+    near = rounded(table, 8)
+    assert_near(outputs(model, IDS)[0], near[IDS["ids"].ravel()] @ near.T)
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+@pytest.mark.parametrize("factor, narrow", [(1, True), (2e-3, True), (1e-7, False), (1e9, False)])
+def test_scales_for_arenas_kernels_are_float16_where_that_has_the_range(load, bits, factor, narrow):
+    w = weights(0)
+    w[:, 3] *= factor
+    model = load(graph(PRODUCT, w=w))
+    for_arena(model, bits)
+    (product,) = model.graph
+    assert product.attributes["accuracy_level"].value == 4
+    scales = constants(model)["w_scales"]
+    assert scales.dtype == "f4" and (scales.operands[0].dtype == "f2") == narrow
+    (found,) = outputs(model, {"x": np.eye(64, dtype="f4")})
+    errors, plain = (np.linalg.norm(each - w, axis=0) for each in (found, rounded(w.T, bits).T))
+    assert (errors < 1.3 * plain).all()
+
+
+def language_model(*, tied):
+    """Its first product also gives an output, as the keys of an attention layer do."""
+    nodes = [
+        node("Gather", ["table", "ids"], ["rows"]),
+        node("MatMul", ["rows", "keys"], ["cache"]),
+        node("MatMul", ["cache", "down"], ["change"]),
+        node("Add", ["rows", "change"], ["state"]),
+        node("MatMul", ["state", "head"], ["scores"]),
+        node("Softmax", ["scores"], ["y"]),
+    ]
+    table, head = weights(0, (200, 64)), weights(0 if tied else 1, (200, 64)).T
+    proto = graph(nodes, table=table, keys=weights(2), down=weights(3), head=head)
+    proto.graph.output.append(info("cache", FLOAT, None))
+    return proto
+
+
+@pytest.mark.parametrize("tied, bits", [(True, [8, 4, 4]), (False, [4, 4, 4, 8])])
+def test_the_output_layer_and_its_table_keep_eight_bits(load, tied, bits):
+    report = quantize(load(language_model(tied=tied)), 4)
+    assert [weight.bits for weight in report.weights] == bits
+    assert QuantizeReport.from_dict(json.loads(json.dumps(report.to_dict()))) == report
+
+
+def test_settings_load_without_onnx():
+    code = "import sys, arena.onnx.quantization; sys.exit('onnx' in sys.modules)"
+    subprocess.run([sys.executable, "-c", code], check=True)

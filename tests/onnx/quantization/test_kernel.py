@@ -42,9 +42,10 @@ def awkward_rows(length, bits, dtype):
     return np.concatenate(rows).astype(dtype)
 
 
-def results(command, rows, bits, block):
+def results(command, rows, bits, block, half_scales=False):
     """What each kernel gives, by its name."""
-    arguments = map(str, [bits, block, int(rows.dtype == np.float16), *rows.shape])
+    scales = 2 if half_scales else int(rows.dtype == np.float16)
+    arguments = map(str, [bits, block, scales, *rows.shape])
     weights = rows.astype("f4").tobytes()
     done = subprocess.run([*command, *arguments], input=weights, capture_output=True)
     assert done.returncode == 0, done.stderr
@@ -71,6 +72,15 @@ def check_kernels(*command):
                 assert found["scales"].tobytes() == scales.astype("f4").tobytes()
                 assert_allclose(found["squares"][counts], squares[counts], rtol=1e-4)
                 assert np.isfinite(found["squares"]).all()
+
+    rows = awkward_rows(64, 8, np.float32) * np.resize([1, 1e-3, 0.5], (256, 1)).astype("f4")
+    wanted = np.abs(onnxruntime_quantized(rows, 8)[1])
+    fits = (((wanted >= 2**-22) & (wanted <= 65504)) | (wanted == 0)).all(axis=1)
+    nearest = wanted[fits].astype("f2")
+    above = np.where(nearest < wanted[fits], np.nextafter(nearest, np.float16(np.inf)), nearest)
+    for found in results(command, rows, 8, 32, half_scales=True).values():
+        assert_array_equal(np.isfinite(found["squares"]).all(axis=1), fits)
+        assert_array_equal(np.abs(found["scales"][fits]), above)
 
     flawed = np.where(np.eye(40), np.array([[[np.nan]], [[np.inf]], [[-np.inf]]]), 0)
     flawed = np.concatenate([flawed, flawed + 1]).reshape(-1, 40).astype("f4")

@@ -4,25 +4,24 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 import arena
 from arena._graph.data import Array, Memo
 from arena._host.recipes import Blockwise
-from arena.onnx._transforms._native import ffi, lib
+from arena.onnx.quantization._native import ffi, lib
 
-BLOCKS = 16, 32, 64, 128, 256  # The sizes that onnxruntime has kernels for.
 _RUN = 128  # Weights that the kernel gets in one piece, if the rows allow it.
 
 _KERNEL = lib.quantize_kernel_at(0)
 
 
 def _calling(function: Any, out_type: str) -> Callable[..., None]:
-    def kernel(rows: Array, *, out: Array, bits: int, size: int, half: bool) -> None:
+    def kernel(rows: Array, *, out: Array, bits: int, size: int, scales: int) -> None:
         weights, results = ffi.from_buffer("float[]", rows), ffi.from_buffer(out_type, out)
-        function((bits, size, half), weights, *rows.shape, results)
+        function((bits, size, scales), weights, *rows.shape, results)
 
     return kernel
 
@@ -32,29 +31,43 @@ _SCALES = Blockwise("quantize.scales", 1, _calling(_KERNEL.scales, "float[]"))
 _SQUARES = Blockwise("quantize.squares", 1, _calling(_KERNEL.squares, "double[]"), exact=False)
 
 
-class Blocks:
-    """The rows of a float32 or float16 matrix, cut into blocks of `size` weights."""
+class Rounded(NamedTuple):
+    """A matrix in blocks. A weight is its code, less half the codes' range, times its scale."""
 
-    def __init__(self, rows: arena.Blob, bits: int, size: int) -> None:
-        self.rows, self.bits, self.size = rows, bits, size
-        self.count = self._blocks_in(rows.shape[1])  # In each row.
+    codes: arena.Blob  # uint8[rows, blocks * bytes of a block]
+    scales: arena.Blob  # [rows, blocks]. They may be float16 where the matrix is float32.
+    bits: int
+    error: float  # RMS error over RMS weight.
 
-    @property
-    def nbytes(self) -> int:
-        each = self.size * self.bits // 8 + self.rows.dtype.itemsize
-        return self.rows.shape[0] * self.count * each
+
+def round_to_nearest(
+    rows: arena.Blob, bits: int, block: int, memo: Memo, *, half_scales: bool
+) -> Rounded | None:
+    """The rows of a float32 or float16 matrix, or None if a weight is not finite. Takes one pass.
+
+    With `half_scales`, the scales are float16 if that has the range for all of them.
+    """
+    kinds = [lib.QUANTIZE_HALF_SCALES] * half_scales + [lib.QUANTIZE_FLOAT_SCALES]
+    for kind in [lib.QUANTIZE_HALF_WEIGHTS] if rows.dtype == np.float16 else kinds:
+        blocks = _Blocks(rows, bits, block, kind)
+        if (error := blocks.error(memo)) is not None:
+            return Rounded(blocks.codes(), blocks.scales(), bits, error)
+    return None
+
+
+class _Blocks:
+    def __init__(self, rows: arena.Blob, bits: int, size: int, kind_of_scales: int) -> None:
+        self.rows, self.bits, self.size, self._kind = rows, bits, size, kind_of_scales
 
     def codes(self) -> arena.Blob:
-        """uint8[rows, blocks * bytes of a block]"""
         each = self.size * self.bits // 8
         return self._apply(_CODES, lambda run: self._blocks_in(run) * each, np.uint8)
 
     def scales(self) -> arena.Blob:
-        """[rows, blocks], in the matrix's own dtype."""
-        return self._apply(_SCALES, self._blocks_in, np.float32).astype(self.rows.dtype)
+        scales = self._apply(_SCALES, self._blocks_in, np.float32)
+        return scales if self._kind == lib.QUANTIZE_FLOAT_SCALES else scales.astype(np.float16)
 
     def error(self, memo: Memo) -> float | None:
-        """The RMS error over the RMS weight, or None if a weight is not finite. Takes one pass."""
         with self.rows.context.speculate():
             squares = self._apply(_SQUARES, lambda _: 2, np.float64)
             pairs = squares.reshape(self.rows.shape[0], -1, 2)
@@ -77,7 +90,7 @@ class Blocks:
         tail = length % (2 * self.size) if length % self.size else 0
         parts = [(rows[:, : length - tail], math.gcd(length - tail, max(_RUN, self.size)))]
         parts.append((rows[:, length - tail :], tail))
-        form = {"bits": self.bits, "size": self.size, "half": bool(self.rows.dtype == np.float16)}
+        form = {"bits": self.bits, "size": self.size, "scales": self._kind}
         results = [
             step(part, block=run, width=width(run), dtype=dtype, **form)
             for part, run in parts

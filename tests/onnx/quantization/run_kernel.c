@@ -1,4 +1,4 @@
-/* run_kernel BITS BLOCK HALF ROWS LENGTH: reads the weights, and writes what each kernel makes. */
+/* run_kernel BITS BLOCK SCALES ROWS LENGTH: reads the weights, and writes each kernel's results. */
 #include <stdio.h>
 #include <stdlib.h>
 

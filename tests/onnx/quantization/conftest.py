@@ -1,0 +1,3 @@
+from tests.onnx.transforms.conftest import load
+
+__all__ = ["load"]
