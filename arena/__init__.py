@@ -1,7 +1,6 @@
 """A memory manager for the large constants of tensor compilers."""
 
 import importlib
-import sys
 from typing import Any
 
 from arena._api.blob import Blob, concatenate
@@ -25,10 +24,6 @@ __all__ = [
     "concatenate",
     "register_tracer",
 ]
-
-# Where the pickles of release 0.1 look for statistics and errors.
-sys.modules["arena._context"] = sys.modules[Stats.__module__]
-sys.modules["arena._errors"] = sys.modules[ArenaError.__module__]
 
 
 def __getattr__(name: str) -> Any:

@@ -3,20 +3,16 @@
 from __future__ import annotations
 
 import argparse
-import re
 import resource
 import sys
 import time
 from collections import Counter
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import arena
 from arena.cli import _variant
 from arena.cli._output import Commands, format_size, print_json, print_table, progress_bar
-
-if TYPE_CHECKING:
-    from arena.onnx._verify import Comparison
 
 _EXAMPLES = """\
 examples:
@@ -41,7 +37,7 @@ def add_parser(commands: Commands) -> None:
         epilog=_EXAMPLES,
     )
     add = parser.add_argument
-    add("input", metavar="IN", type=Path, help="the model to read")
+    add("input", metavar="IN", help="the model to read")
     add("-o", "--output", metavar="OUT", required=True, help="the model to write")
     add(
         "--external-data",
@@ -69,53 +65,31 @@ def add_parser(commands: Commands) -> None:
 
 def run(args: argparse.Namespace) -> None:
     start = time.perf_counter()
-    from arena._graph.editing import reading
-    from arena._graph.io.writing import write
-    from arena._graph.to_proto import to_proto
-    from arena._host.files import protect_inputs
-    from arena.onnx._operators import operators_named
-    from arena.onnx.options import Options, adapter_files
-    from arena.onnx.pipeline import transform, verify_variant
+    from arena.onnx.options import Options
+    from arena.onnx.rewriting import TypedPolicy, rewrite_file
 
-    options = Options.of(**_variant.options_of(args))
-    if options.adapter:
-        protect_inputs([args.output], adapter_files(options.adapter))
     spill_dir = args.spill_dir or (Path(args.output).parent if args.budget else None)
-    skip, force = _words(args.skip), _words(args.force)
-    # The reader has to know this much of the policy, whose other words only the model explains.
-    keeps = arena.FoldPolicy(skip=["Constant"]) if "constant" in map(str.lower, skip) else None
     with (
         arena.Context(budget=args.budget, spill_dir=spill_dir) as ctx,
-        reading(ctx, args.input, keeps) as program,
+        progress_bar("folding", unit="") as progress,
     ):
-        input_bytes = sum(file.stat().st_size for file in program.files)
-        policy = arena.FoldPolicy(
-            allowance=None if args.allowance is None else _allowance(args.allowance, input_bytes),
-            skip=operators_named(skip, program.node_counts),
-            force=operators_named(force, program.node_counts),
+        report, input_bytes, files, strict, lossy = rewrite_file(
+            ctx,
+            args.input,
+            args.output,
+            Options.of(**_variant.options_of(args)),
+            TypedPolicy(args.allowance, _words(args.skip), _words(args.force)),
+            external_data=args.external_data,
+            verify=args.verify or bool(args.inputs),
+            inputs=args.inputs,
+            progress=progress,
         )
-        with progress_bar("folding", unit=" steps") as progress:
-            report, quantized = transform(program, options, policy, progress)
-        strict = lossy = None
-        if args.verify or args.inputs:
-            from arena.onnx._verify import read_feeds
-
-            feeds = read_feeds(args.inputs) if args.inputs else None
-            strict, lossy = verify_variant(program, options, policy, feeds)
-        with progress_bar("writing") as progress:
-            files = write(
-                to_proto(program),
-                args.output,
-                program.files,
-                external_data=args.external_data,
-                progress=progress,
-            )
-
-    summary = report.to_dict() | {
+    facts = report.to_dict()
+    summary = facts | {
         "files": [str(file) for file in files],
         "input_bytes": input_bytes,
         "output_bytes": sum(file.stat().st_size for file in files),
-        "weights": quantized and quantized.to_dict()["weights"],
+        "weights": facts["weights"] if args.bits else None,
         "largest_difference": (last := lossy or strict) and last.difference,
         "verification": strict and vars(strict),
         "quantization": lossy and vars(lossy),
@@ -125,14 +99,7 @@ def run(args: argparse.Namespace) -> None:
     if args.json:
         print_json(summary)
     else:
-        _print_summary(summary, _verification_rows(strict, lossy))
-
-
-def _allowance(text: str, model_bytes: int) -> int:
-    from arena._host.arguments import as_size
-
-    percent = re.fullmatch(r"\s*(\d+\.?\d*|\.\d+)\s*%\s*", text)
-    return as_size(float(percent[1]) * model_bytes / 100 if percent else text)
+        _print_summary(summary)
 
 
 def _words(options: list[str]) -> list[str]:
@@ -177,22 +144,24 @@ def _quantization_rows(weights: list[dict[str, Any]]) -> list[tuple[str, str]]:
 
 
 def _verification_rows(
-    strict: Comparison | None, lossy: Comparison | None
+    strict: dict[str, Any] | None, lossy: dict[str, Any] | None
 ) -> list[tuple[str, str]]:
     if strict is None:
         return []
-    lines = [f"{'unquantised, ' * bool(lossy)}outputs differ by at most {strict.difference:.2g}"]
-    if strict.unreached:
-        lines.append(f"lengths beyond {strict.unreached:,} cost too much to try: give --inputs")
+    lines = [f"{'unquantised, ' * bool(lossy)}outputs differ by at most {strict['difference']:.2g}"]
+    if strict["unreached"]:
+        lines.append(f"lengths beyond {strict['unreached']:,} cost too much to try: give --inputs")
     if lossy:
         lines.append(
-            f"quantisation changes outputs by up to {lossy.difference:.2g}, "
-            f"where the largest is {lossy.magnitude:.2g}"
+            f"quantisation changes outputs by up to {lossy['difference']:.2g}, "
+            f"where the largest is {lossy['magnitude']:.2g}"
         )
-        if lossy.changed_integers:
-            lines.append(f"it also changes {lossy.changed_integers:,} elements that are no floats")
-        if lossy.changed_shapes:
-            lines.append(f"outputs that it gives another length: {lossy.changed_shapes:,}")
+        if lossy["changed_integers"]:
+            lines.append(
+                f"it also changes {lossy['changed_integers']:,} elements that are no floats"
+            )
+        if lossy["changed_shapes"]:
+            lines.append(f"outputs that it gives another length: {lossy['changed_shapes']:,}")
     return [("" if index else "verified", line) for index, line in enumerate(lines)]
 
 
@@ -200,12 +169,12 @@ def _change(before: int, after: int) -> str:
     return f"{format_size(before)} -> {format_size(after)}"
 
 
-def _print_summary(summary: dict[str, Any], verification: list[tuple[str, str]]) -> None:
+def _print_summary(summary: dict[str, Any]) -> None:
     rows = fold_rows(summary)
     if summary["weights"] is not None:
         rows += _quantization_rows(summary["weights"])
     rows += [
-        *verification,
+        *_verification_rows(summary["verification"], summary["quantization"]),
         ("size", _change(summary["input_bytes"], summary["output_bytes"])),
         ("wrote", " and ".join(summary["files"])),
         ("time", f"{summary['seconds']:.2f} s"),

@@ -30,7 +30,7 @@ def add_parser(commands: Commands) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from arena.onnx._inspect import inspect
+    from arena.onnx.inspection import inspect
 
     with arena.Context() as ctx:
         facts = inspect(ctx, args.model)

@@ -1,67 +1,91 @@
-"""Finds a variant in the store, or has it built. A hit imports nothing of onnx.
-
-Each key is taken before its files are read, and checked again afterwards. So a model that is
-replaced meanwhile is never stored under the other's key.
-"""
+"""The path of every compilation: key, look-up, build. A hit imports nothing of onnx."""
 
 from __future__ import annotations
 
-from arena import Context
-from arena.jit._meter import Meter
-from arena.jit._request import Request
-from arena.store.entries import Draft, Entries, Entry, Hold
+import dataclasses
+import functools
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from arena import Blob, Context
+from arena._targets import Job
+from arena._targets.progress import TRANSFORMING, Meter
+from arena.jit import _log
+from arena.jit._request import Key, Request
+from arena.store.entries import Entries, Entry, Hold
+
+if TYPE_CHECKING:
+    from arena.store.entries import Claim
+
+_INPUTS = "dims", "shapes", "values"
 
 
+@dataclasses.dataclass(frozen=True)
 class Compilation:
-    """One request on its way through the store. All that it finds or makes goes into `hold`."""
+    """Finds or builds variants in one store. All that it finds or makes goes into `hold`."""
 
-    def __init__(
-        self, request: Request, ctx: Context, entries: Entries, hold: Hold, progress: Meter
-    ) -> None:
-        self._request, self._ctx, self._progress = request, ctx, progress
-        self._entries, self._hold = entries, hold
+    ctx: Context
+    entries: Entries
+    hold: Hold
+    progress: Meter
 
-    def run(self) -> Entry:
-        """The variant's ONNX file. Its note has the arguments of `Request.check_unchanged`."""
-        entries, request = self._entries, self._request
-        model_key = request.model_key(entries)
+    def run(self, request: Request) -> Entry:
+        entries, hold = self.entries, self.hold
+        listing = request.list_data_files(self.ctx, entries, hold)
+        key = request.key(entries, listing)
+        with entries.claim(key.digest("variant"), hold, suffix=request.target.suffix) as claim:
+            if claim.found:
+                _log.hit(request)
+            else:
+                _log.miss(request, key, entries)
+                note = self._build(request, key, claim)
+                request.check_unchanged(entries, listing, key)
+                claim.refer(listing)
+                claim.publish(note)
+        return claim.entry
 
-        def list_files(draft: Draft) -> list[str]:
-            from arena.jit._builder import data_files
+    def _build(self, request: Request, key: Key, claim: Claim) -> dict[str, Any]:
+        from arena.onnx.pipeline import transform_file
 
-            names = data_files(self._ctx, request.path)
-            if request.model_key(entries) != model_key:
-                raise request.changed()
-            draft.path.touch()
-            return names
+        target = request.target
+        options, policy = target.adjust(request.options, request.policy)
+        variant = transform_file(
+            self.ctx,
+            request.path,
+            options,
+            policy,
+            progress=functools.partial(self.progress.report, TRANSFORMING),
+            memo=functools.partial(self._remembered, claim),
+            last_pass=target.lower,
+        )
+        unshaped = functools.partial(self.run, request.with_open_shapes())
+        has_shapes = options.dims or options.shapes
+        job = Job(
+            variant.model,
+            self.ctx,
+            self.entries,
+            self.hold,
+            claim,
+            self.progress,
+            weights_key=key.digest("weights", without=_INPUTS),
+            with_open_shapes=unshaped if has_shapes else None,
+        )
+        return {
+            **target.build(job),
+            "target": request.target_name,
+            "label": _log.label(request, key),
+            "parts": key.parts,
+            "report": variant.report.to_dict(),
+        }
 
-        listing = entries.obtain(model_key, list_files, self._hold)
-        source = request.weights_key(entries, model_key, listing.note)
-
-        def build(draft: Draft) -> dict[str, object]:
-            draft.refer(listing)
-            self._build(draft, source)
-            request.check_unchanged(entries, listing.note, source.hex())
-            return {"data_files": listing.note, "weights_key": source.hex()}
-
-        return entries.obtain(request.key(entries, source), build, self._hold, suffix=".onnx")
-
-    def _build(self, draft: Draft, source: bytes) -> None:
-        from arena.jit._builder import Builder
-
-        request, shared = self._request, (self._ctx, self._entries, self._hold, self._progress)
-        builder = Builder(request, *shared)
-        if (request.options.dims or request.options.shapes) and builder.is_rewritten_heavily():
-            # The optimiser would make all those weights again for each shape.
-            builder.write_like(Compilation(request.with_open_shapes(), *shared).run(), draft)
-            return
-
-        # The first to compile a model computes its weights, and other shapes wait for those.
-        def lead(marker: Draft) -> None:
-            builder.write(draft)
-            marker.path.touch()
-
-        first = self._entries.obtain(source, lead, self._hold)
-        draft.refer(first)
-        if first.cached:
-            builder.write(draft)
+    def _remembered(self, variant: Claim, question: Blob) -> NDArray[Any]:
+        """A small answer about a large weight, such as whether it is finite, found only once."""
+        key = self.entries.digest("answer", self.entries.blob_key(question))
+        with self.entries.claim(key, self.hold) as claim:
+            if not claim.found:
+                claim.publish(question.numpy().tobytes().hex())
+        variant.refer(claim.entry)
+        answer = np.frombuffer(bytes.fromhex(claim.entry.note), question.dtype)
+        return answer.reshape(question.shape)

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-import dataclasses
+import functools
 import os
 import warnings
+import weakref
 from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
 from pathlib import Path
@@ -15,20 +16,20 @@ from numpy.typing import ArrayLike
 from arena import BudgetExceededError, Context, FoldPolicy, FormatError
 from arena._host.arguments import as_policy
 from arena._host.files import Progress, StrPath
+from arena._targets import target_named
+from arena._targets.progress import Meter
 from arena.jit._compilation import Compilation
-from arena.jit._meter import Meter
-from arena.jit._request import Request
-from arena.jit._variant import Backing, InMemory, Stored, Variant
+from arena.jit._request import Request, SourceChanged
+from arena.jit._variant import InStore, Variant
 from arena.onnx.options import Options
 from arena.store import Store
-from arena.store.entries import ForeignFolder, entries_of
+from arena.store.entries import Entries, ForeignFolder, entries_of, open_cache, temporary_entries
 
-_DEFAULT_LIMIT = "8GiB"
 _STORE_ERRORS = (OSError, BudgetExceededError, FormatError)
 
 
-class NotStored(RuntimeWarning):
-    """The store could not take a variant."""
+class NotStoredWarning(RuntimeWarning):
+    """The store could not take a variant, which lies in a temporary folder instead."""
 
     def __init__(self, path: Path, cause: str) -> None:
         super().__init__(path, cause)
@@ -36,7 +37,7 @@ class NotStored(RuntimeWarning):
 
     def __str__(self) -> str:
         return (
-            f"{self.path} runs from this process's memory, and will be compiled again next time, "
+            f"{self.path} runs from a temporary folder, and will be compiled again next time, "
             f"since the store could not take it: {self.cause}"
         )
 
@@ -44,8 +45,9 @@ class NotStored(RuntimeWarning):
 class Loader:
     """Compiles variants of ONNX models. Threads may share a loader, and processes its store.
 
-    `store` is a `Store`, a folder, or None for the user's cache folder with a limit of 8 GiB.
-    `budget` caps the memory in which weights are computed, in bytes or as text such as "128MiB".
+    `store` is a `Store`, a folder, or None for the user's cache folder. In a folder, what nothing
+    keeps makes way once there are 8 GiB, or the disk runs low. `budget` caps the memory in which
+    weights are computed, in bytes or as text such as "128MiB".
 
     Attributes:
         store: Where the variants are. None if its folder could not be opened.
@@ -60,14 +62,17 @@ class Loader:
     ) -> None:
         self._failure: Exception | None = None
         try:
-            self.store = _open(store)
+            where = default_folder() if store is None else store
+            self.store = where if isinstance(where, Store) else open_cache(where)
         except _STORE_ERRORS as error:
             # A folder that the caller named and that holds something else is the caller's slip.
             if store is not None and isinstance(error, ForeignFolder):
                 raise
             self.store, self._failure = None, error
-        self._budget = budget
-        self.context = self._new_context()
+        folder = self.store.folder if self.store and budget is not None else None
+        self.context = Context(budget, folder if folder and os.access(folder, os.W_OK) else None)
+        self._target = functools.cache(target_named)  # One may keep a compiler between calls.
+        self._temporary = weakref.WeakSet[Entries]()
 
     def compile(
         self,
@@ -78,34 +83,56 @@ class Loader:
         values: Mapping[str, ArrayLike] | None = None,
         adapter: StrPath | None = None,
         bits: int | None = None,
+        skip: Iterable[str] = (),
         policy: FoldPolicy | None = None,
+        target: str = "onnxruntime",
+        kernels: str | None = None,
         name: str | None = None,
         progress: Progress | None = None,
     ) -> Variant:
         """The variant of the model at `path`, from the store if it is there.
 
         The options are those of `arena.onnx.merge_adapter`, `specialize` and `quantize`, which are
-        applied in that order. `name` makes the variant a root of the store.
+        applied in that order. `target` is "onnxruntime" or "iree". Under the first, `kernels` says
+        who multiplies by the matrices: "arena" or "onnxruntime". `name` keeps the variant in the
+        store, for `open`.
 
         Only the weights that the store lacks are computed, one at a time. A hit reads no weight and
-        no graph. If the store cannot take the variant, it is kept in memory, with a warning, unless
-        `name` was given.
+        no graph. If the store cannot take the variant, it goes to a temporary folder, with a
+        warning, unless `name` was given.
         """
-        policy = as_policy(policy)
         if not isinstance(name, str | None):
             raise TypeError(f"name must be a str, not {type(name).__name__}")
-        # Absolute, since another provider's graph may be compiled after a change of directory.
-        adapter = None if adapter is None else _absolute(adapter)
-        options = Options.of(adapter=adapter, dims=dims, shapes=shapes, values=values, bits=bits)
-        request = Request(_absolute(path), options, policy)
+        options = Options.of(
+            adapter=adapter, dims=dims, shapes=shapes, values=values, bits=bits, skip=skip
+        )
+        source = Path(os.fsdecode(path)).expanduser().absolute()
+        request = Request(source, options, as_policy(policy), target, self._target(target, kernels))
         meter = Meter(progress)
-        variant = Variant(self._compile(request, self.context, name, meter))
-        meter.finish()
+        try:
+            return self._compile(request, self._entries(), name, meter)
+        except _STORE_ERRORS as error:
+            if name is not None or error is meter.raised or isinstance(error, SourceChanged):
+                raise
+            warning = NotStoredWarning(source, str(error))
+        # If the fault is the model's, this raises it again.
+        variant = self._compile(request, self._temporary_entries(), None, meter)
+        warnings.warn(warning, stacklevel=2)
         return variant
+
+    def open(self, name: str) -> Variant:
+        """The variant that was compiled under `name`. Raises KeyError if there is none.
+
+        It needs no source and no write access, and reads no weight.
+        """
+        entries = self._entries()
+        hold = entries.hold()
+        return Variant(InStore(entries, entries.open_name(name, hold), hold), cached=True)
 
     def close(self) -> None:
         """Close the context. Variants and their sessions keep working."""
         self.context.close()
+        self._target.cache_clear()
 
     def __enter__(self) -> Self:
         return self
@@ -114,53 +141,33 @@ class Loader:
         self.close()
 
     def _compile(
-        self, request: Request, ctx: Context, name: str | None, progress: Meter
-    ) -> Backing:
-        with ctx.speculate():  # Frees what this compilation made, and nothing of another thread's.
-            try:
-                return self._into_store(request, ctx, name, progress)
-            except _STORE_ERRORS as error:
-                if name is not None or error is progress.raised:
-                    raise
-                cause = str(error)
-        in_memory = InMemory(request)  # If the fault is the model's, this raises it again.
-        warnings.warn(NotStored(request.path, cause), stacklevel=3)
-        return in_memory
-
-    def _into_store(
-        self, request: Request, ctx: Context, name: str | None, progress: Meter
-    ) -> Stored:
-        if self._failure:
-            raise self._failure.with_traceback(None)
-        assert self.store is not None
-        entries = entries_of(self.store)
-        with ExitStack() as on_failure:
+        self, request: Request, entries: Entries, name: str | None, meter: Meter
+    ) -> Variant:
+        # The speculation frees what this compilation made, and nothing of another thread's.
+        with self.context.speculate(), ExitStack() as on_failure:
             hold = on_failure.enter_context(entries.hold())
-            entry = Compilation(request, ctx, entries, hold, progress).run()
+            entry = Compilation(self.context, entries, hold, meter).run(request)
             if name is not None:
                 entries.set_name(name, entry)
+            meter.finish()
             on_failure.pop_all()
+        return Variant(InStore(entries, entry, hold), cached=entry.cached)
 
-        def portable() -> Backing:
-            request.check_unchanged(entries, **entry.note)
-            twin = dataclasses.replace(request, is_portable=True)
-            with self._new_context() as fresh:  # The loader may be closed by now.
-                return self._compile(twin, fresh, None, Meter(None))
+    def _entries(self) -> Entries:
+        if self.store is None:
+            assert self._failure is not None
+            raise self._failure.with_traceback(None)
+        return entries_of(self.store)
 
-        return Stored(entry, hold, None if request.is_portable else portable)
-
-    def _new_context(self) -> Context:
-        folder = self.store.folder if self.store and self._budget is not None else None
-        return Context(self._budget, folder if folder and os.access(folder, os.W_OK) else None)
-
-
-def _open(store: Store | StrPath | None) -> Store:
-    if store is None:
-        from platformdirs import user_cache_path
-
-        return Store(user_cache_path("tensor-arena") / "store", _DEFAULT_LIMIT)
-    return store if isinstance(store, Store) else Store(store)
+    def _temporary_entries(self) -> Entries:
+        """The variants that the store could not take still share their weights."""
+        entries = next(iter(self._temporary), None) or temporary_entries()
+        self._temporary.add(entries)
+        return entries
 
 
-def _absolute(path: StrPath) -> Path:
-    return Path(os.fsdecode(path)).expanduser().absolute()
+def default_folder() -> Path:
+    """The store of `Loader()`, in the user's cache folder."""
+    from platformdirs import user_cache_path
+
+    return user_cache_path("tensor-arena") / "store"

@@ -1,18 +1,43 @@
-"""One variant of one model: all that decides its bytes, and the keys that follow from that."""
+"""One variant of one model: all that decides its bytes, as a key whose parts have names."""
 
 from __future__ import annotations
 
 import dataclasses
 import functools
-import platform
 from importlib.metadata import version
 from pathlib import Path
 
-import numpy as np
+from arena import Context, FoldPolicy, FormatError
+from arena._targets import Target
+from arena.onnx.options import Options
+from arena.store.entries import Entries, Entry, Hold
 
-from arena import FoldPolicy, FormatError
-from arena.onnx.options import Options, adapter_files
-from arena.store.entries import Entries
+MODEL = "the model's file"
+
+_PACKAGES = {"arena": "tensor-arena", "onnx": "onnx", "NumPy": "numpy", "ml_dtypes": "ml_dtypes"}
+
+
+class SourceChanged(FormatError):
+    """A file of the request was rewritten or replaced while it was compiled."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Key:
+    """Each part is text under a name that a person can read, so that a miss can explain itself."""
+
+    files: dict[str, str]
+    """The digest of each file."""
+    options: dict[str, str]
+    machine: dict[str, str]
+    """Versions, and the target's own parts."""
+
+    @property
+    def parts(self) -> dict[str, str]:
+        return self.files | self.options | self.machine
+
+    def digest(self, purpose: str, without: tuple[str, ...] = ()) -> bytes:
+        parts = (part for part in sorted(self.parts.items()) if part[0] not in without)
+        return Entries.digest(purpose, *(text for part in parts for text in part))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -20,55 +45,61 @@ class Request:
     path: Path
     options: Options
     policy: FoldPolicy
-    is_portable: bool = False
-    """Whether to leave out onnxruntime's optimiser and packing, which are for this CPU alone."""
+    target_name: str
+    target: Target
 
-    def model_key(self, entries: Entries) -> bytes:
-        """Stands for the model's own file, which says what data files there are."""
-        return entries.digest("model", _compiler(), entries.file_digest(self.path))
+    def list_data_files(self, ctx: Context, entries: Entries, hold: Hold) -> Entry:
+        """An entry whose note has the digest of the model's file, and the files that it names.
 
-    def weights_key(self, entries: Entries, model_key: bytes, data_files: list[str]) -> bytes:
-        """Equal for the variants that differ only in their inputs, and so share their weights."""
-        adapter = adapter_files(self.options.adapter) if self.options.adapter else []
-        files = [*(self.path.parent / name for name in data_files), *adapter]
-        policy = self.policy
-        settings = policy.allowance, policy.work, sorted(policy.skip), sorted(policy.force)
-        return entries.digest(
-            "weights",
-            model_key,
-            repr((self.options.bits, settings)),
-            *map(entries.file_digest, files),
-        )
+        With it, a hit need not read the graph.
+        """
+        digest = entries.file_digest(self.path)
+        with entries.claim(entries.digest("data files", digest), hold) as claim:
+            if not claim.found:
+                from arena.onnx.pipeline import data_files
 
-    def key(self, entries: Entries, weights_key: bytes) -> bytes:
-        target = "portable" if self.is_portable else runtime()
-        return entries.digest("variant", weights_key, self.options.key(), target)
+                names = data_files(ctx, self.path)
+                if entries.file_digest(self.path) != digest:
+                    raise self._changed()
+                claim.publish({"digest": digest.hex(), "names": names})
+        return claim.entry
 
-    def check_unchanged(self, entries: Entries, data_files: list[str], weights_key: str) -> None:
-        if self.weights_key(entries, self.model_key(entries), data_files).hex() != weights_key:
-            raise self.changed()
+    def key(self, entries: Entries, listing: Entry) -> Key:
+        """Reads only the files that the store does not know as they are now."""
+        files = {MODEL: listing.note["digest"]} | self._other_files(entries, listing)
+        options = self.options.described() | _described(self.policy)
+        machine = _versions() | {"target": self.target_name} | self.target.key()
+        return Key(files, options, machine)
 
-    def changed(self) -> FormatError:
-        return FormatError(
-            f"{self.path}, its data or its adapter changed after the compilation began: "
-            "compile it again"
-        )
+    def check_unchanged(self, entries: Entries, listing: Entry, key: Key) -> None:
+        """The key is taken before the files are read, so it must still hold afterwards."""
+        model = {MODEL: entries.file_digest(self.path).hex()}
+        if model | self._other_files(entries, listing) != key.files:
+            raise self._changed()
 
     def with_open_shapes(self) -> Request:
         options = dataclasses.replace(self.options, dims={}, shapes={})
         return dataclasses.replace(self, options=options)
 
+    def _other_files(self, entries: Entries, listing: Entry) -> dict[str, str]:
+        data = {f"the data file {name}": self.path.parent / name for name in listing.note["names"]}
+        files = data | self.options.files()
+        return {name: entries.file_digest(path).hex() for name, path in files.items()}
+
+    def _changed(self) -> SourceChanged:
+        return SourceChanged(
+            f"{self.path}, or a file that goes with it, changed after the compilation began: "
+            "compile it again"
+        )
+
+
+def _described(policy: FoldPolicy) -> dict[str, str]:
+    if policy == FoldPolicy():
+        return {}
+    skip, force = sorted(policy.skip), sorted(policy.force)
+    return {"policy": f"allowance={policy.allowance}, work={policy.work}, {skip=}, {force=}"}
+
 
 @functools.cache
-def _compiler() -> str:
-    return " ".join(map(version, ("tensor-arena", "onnx", "numpy", "ml_dtypes")))
-
-
-@functools.cache
-def runtime() -> str:
-    """What onnxruntime's optimised graphs and packed layouts depend on. Plain weights do not."""
-    import onnxruntime
-
-    features = np._core._multiarray_umath.__cpu_features__  # type: ignore[attr-defined]
-    present = sorted(name for name, is_present in features.items() if is_present)
-    return " ".join([onnxruntime.__version__, platform.machine(), *present])
+def _versions() -> dict[str, str]:
+    return {f"{name}'s version": version(package) for name, package in _PACKAGES.items()}

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import errno
-import json
 import operator
 import os
 from collections.abc import Callable, Iterable, Mapping
@@ -17,6 +16,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from arena import FormatError
 from arena._host.files import StrPath
+from arena.onnx.quantization import Settings
 
 _Checked = TypeVar("_Checked")
 
@@ -36,7 +36,7 @@ class Options:
     dims: dict[str, int]
     shapes: dict[str, tuple[int, ...]]
     values: dict[str, NDArray[Any]]
-    bits: int | None
+    quantization: Settings | None
 
     @classmethod
     def of(
@@ -47,24 +47,44 @@ class Options:
         shapes: Mapping[str, Iterable[int]] | None = None,
         values: Mapping[str, ArrayLike] | None = None,
         bits: int | None = None,
+        skip: Iterable[str] = (),
     ) -> Options:
         """Raises TypeError or ValueError for what no model could accept. Values are copied."""
+        if bits is None and skip:
+            raise ValueError("skip names weights that are not to be quantised, and needs bits")
         return cls(
             None if adapter is None else _folder(adapter),
             _by_name("dims", dims, _length),
             _by_name("shapes", shapes, _shape),
             _by_name("values", values, _array),
-            None if bits is None else checked_bits(bits),
+            None if bits is None else Settings.of(bits, skip=skip),
         )
 
     @property
     def fixes_inputs(self) -> bool:
         return bool(self.dims or self.shapes or self.values)
 
-    def key(self) -> str:
-        """Equal text for equal options. The adapter counts by its files, and so is left out."""
-        values = {name: _digest(array) for name, array in self.values.items()}
-        return json.dumps([self.dims, self.shapes, values, self.bits])
+    def described(self) -> dict[str, str]:
+        """The options that were given, as text that is equal for equal ones. Files are apart."""
+        texts = {
+            "dims": _listed(self.dims),
+            "shapes": _listed({name: list(shape) for name, shape in self.shapes.items()}),
+            "values": _listed({name: _described(array) for name, array in self.values.items()}),
+        }
+        if self.quantization:
+            plain = Settings.of(self.quantization.bits).key() | {"bits": None}
+            given = self.quantization.key().items()
+            texts |= {name: str(value) for name, value in given if value != plain.get(name)}
+        return {name: text for name, text in texts.items() if text}
+
+    def sources(self) -> dict[str, Path]:
+        """The options that name a file or a folder, which count by their content."""
+        return {"adapter": self.adapter} if self.adapter else {}
+
+    def files(self) -> dict[str, Path]:
+        """Their files, each under a name that does not depend on where it lies."""
+        adapter = adapter_files(self.adapter) if self.adapter else []
+        return {f"the adapter's {file.name}": file for file in adapter}
 
 
 def adapter_files(path: StrPath) -> list[Path]:
@@ -86,12 +106,6 @@ def adapter_files(path: StrPath) -> list[Path]:
     return [folder / _CONFIG, folder / _TENSORS]
 
 
-def checked_bits(bits: Any) -> int:
-    if whole_number("bits", bits) not in (4, 8):
-        raise ValueError(f"bits must be 4 or 8, not {bits}")
-    return operator.index(bits)
-
-
 def whole_number(what: str, number: Any) -> int:
     if isinstance(number, bool | np.bool_) or not hasattr(number, "__index__"):
         raise TypeError(f"{what} must be a whole number, not {number!r}")
@@ -106,7 +120,7 @@ def some_of(names: Iterable[str]) -> str:
 
 
 def _folder(path: StrPath) -> Path:
-    folder = Path(os.fsdecode(path)).expanduser()
+    folder = Path(os.fsdecode(path)).expanduser().absolute()
     return folder.parent if folder.name in (_CONFIG, _TENSORS) else folder
 
 
@@ -143,6 +157,13 @@ def _array(what: str, given: Any) -> NDArray[Any]:
     return np.array(strings, object).reshape(array.shape)
 
 
-def _digest(array: NDArray[Any]) -> list[object]:
+def _listed(given: Mapping[str, object]) -> str:
+    pairs = ((name if name.isidentifier() else repr(name), value) for name, value in given.items())
+    return ", ".join(f"{name}={value}" for name, value in pairs)
+
+
+def _described(array: NDArray[Any]) -> str:
     content = repr(array.tolist()).encode() if array.dtype == object else array.tobytes()
-    return [array.dtype.name, array.shape, blake3(content).hexdigest()]
+    is_plain = array.size == 1 and array.dtype.kind in "biu"
+    value = array.item() if is_plain else blake3(content).hexdigest(16)
+    return f"{array.dtype.name}{list(array.shape)} {value}"

@@ -6,8 +6,10 @@ Each pass is imported only if an option asks for it, so that a plain fold starts
 
 from __future__ import annotations
 
-import dataclasses
-from typing import TYPE_CHECKING, NamedTuple
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
 
 import onnx
 
@@ -15,24 +17,31 @@ import arena
 from arena._graph.data import Memo, read
 from arena._graph.editing import reading
 from arena._graph.io.message import Serialized, Weight
-from arena._graph.io.reading import read_serialized
+from arena._graph.io.reading import opened
 from arena._graph.program import Program
 from arena._graph.to_proto import to_proto
 from arena._host.files import Progress, StrPath
-from arena._host.folding import FoldPolicy, FoldReport
+from arena._host.folding import FoldPolicy
 from arena.onnx._fold.driver import fold_program
 from arena.onnx.options import Options
-
-if TYPE_CHECKING:
-    from arena.onnx._transforms.quantize import QuantizeReport
-    from arena.onnx._verify import Comparison
-    from arena.onnx._verify_inputs import Feeds
+from arena.onnx.report import VariantReport
 
 
 class Transformed(NamedTuple):
     proto: onnx.ModelProto
     weights: list[Weight]
-    report: FoldReport
+    report: VariantReport
+
+    @property
+    def model(self) -> Serialized:
+        return Serialized(self.proto, self.weights)
+
+
+def data_files(ctx: arena.Context, path: Path) -> list[str]:
+    """The files that the model names, relative to its folder."""
+    with ctx.speculate(), opened(ctx, path) as source:
+        source.detach_all(source.proto)
+    return [os.path.relpath(file, path.parent) for file in source.files[1:]]
 
 
 def transform_file(
@@ -42,11 +51,14 @@ def transform_file(
     policy: FoldPolicy | None = None,
     *,
     progress: Progress | None = None,
-    memo: Memo | None = None,
+    memo: Memo = read,
+    last_pass: Callable[[Program, Memo], None] | None = None,
 ) -> Transformed:
     """The variant's graph, and its weights as blobs of `ctx`. If it raises, no blob is left."""
     with reading(ctx, path, policy, keep=True) as program:
-        report, _ = transform(program, options, policy, progress, memo or read)
+        report = transform(program, options, policy, progress, memo)
+        if last_pass and not program.is_for_training:
+            last_pass(program, memo)
         return Transformed(*to_proto(program), report)
 
 
@@ -56,9 +68,9 @@ def transform(
     policy: FoldPolicy | None = None,
     progress: Progress | None = None,
     memo: Memo = read,
-) -> tuple[FoldReport, QuantizeReport | None]:
+) -> VariantReport:
     """Run the passes. `progress` counts the nodes, and as many steps again for quantising."""
-    nodes, parts = max(1, program.node_counts.total()), 2 if options.bits else 1
+    nodes, parts = max(1, program.node_counts.total()), 2 if options.quantization else 1
 
     def part(index: int) -> Progress | None:
         return progress and (
@@ -67,54 +79,29 @@ def transform(
             )
         )
 
-    _merge(program, options, memo)
+    set_weights(program, options, memo)
     if options.fixes_inputs:
         from arena.onnx._transforms.specialize import specialize_program
 
-        report = specialize_program(program, options, policy, part(0), memo)
+        folded = specialize_program(program, options, policy, part(0), memo)
     else:
-        report = fold_program(program, policy, part(0), memo=memo)
-    if not options.bits:
-        return report, None
+        folded = fold_program(program, policy, part(0), memo=memo)
+    report = VariantReport(**vars(folded))
+    if options.quantization:
+        from arena.onnx.quantization.rounding import quantize_program
 
-    from arena.onnx._transforms.quantize import Settings, quantize_program
-
-    quantized = quantize_program(program, Settings.of(options.bits), part(1), memo)
-    report.nodes_after, report.bytes_after = program.count_nodes().total(), quantized.bytes_after
-    # The Transpose of a tied table is not worth folding, but quantising does away with it.
-    staying = {(op.type, op.name) for body in program.bodies() for op in body.ops}
-    report.left = [left for left in report.left if (left.op, left.name) in staying]
-    return report, quantized
-
-
-def verify_variant(
-    program: Program, options: Options, policy: FoldPolicy | None, feeds: Feeds | None
-) -> tuple[Comparison, Comparison | None]:
-    """Compare a transformed program with its file, to which only the adapter is added.
-
-    No tolerance could tell quantisation from a wrong fold. So the first result is of the strict
-    check, without quantisation, and the second measures what that adds.
-    """
-    from arena.onnx._verify import compare
-
-    ctx, path = program.ctx, program.files[0]
-
-    def original() -> Serialized:
-        if not options.adapter:
-            return read_serialized(ctx, path)
-        with reading(ctx, path, keep=True) as unfolded:
-            _merge(unfolded, options, read)
-            return to_proto(unfolded)
-
-    with ctx.speculate():
-        if not options.bits:
-            return compare(original(), to_proto(program), feeds), None
-        unrounded = transform_file(ctx, path, dataclasses.replace(options, bits=None), policy)
-        strict = compare(original(), Serialized(unrounded.proto, unrounded.weights), feeds)
-        return strict, compare(original(), to_proto(program), feeds, lossy=True)
+        quantized = quantize_program(program, options.quantization, part(1), memo)
+        report.error = quantized.error
+        report.weights, report.bytes_after = quantized.weights, quantized.bytes_after
+        report.nodes_after = program.count_nodes().total()
+        # The Transpose of a tied table is not worth folding, but quantising does away with it.
+        staying = {(op.type, op.name) for body in program.bodies() for op in body.ops}
+        report.left = [left for left in report.left if (left.op, left.name) in staying]
+    return report
 
 
-def _merge(program: Program, options: Options, memo: Memo) -> None:
+def set_weights(program: Program, options: Options, memo: Memo = read) -> None:
+    """The passes that are meant to change what the model computes."""
     if options.adapter:
         from arena.onnx._transforms.adapter import merge_program
 

@@ -17,3 +17,8 @@ def loader(tmp_path, recwarn):
 @pytest.fixture
 def model(tmp_path):
     return write(layers(), tmp_path / "model.onnx", "weights.bin")
+
+
+@pytest.fixture(params=["arena", "onnxruntime"])
+def kernels(request):
+    return request.param

@@ -1,21 +1,23 @@
 """A store that fails costs time or memory. A model that is wrong is an error."""
 
+import gc
 import resource
 import shutil
 import signal
 from pathlib import Path
 
+import onnxruntime
 import pytest
 
 import arena
 from arena.cli import main
 from arena.jit import Loader
 from tests.core.support import run_python
-from tests.jit.support import assert_runs_like, layers, weight_files, write_adapter
-from tests.onnx.builders import write
+from tests.jit.support import assert_runs_like, layers, node, weight_files, write_adapter
+from tests.onnx.builders import model_of, write
 
 
-def test_a_store_at_its_limit_gives_a_variant_in_memory(model, tmp_path):
+def test_a_store_at_its_limit_gives_a_temporary_variant(model, tmp_path):
     store = arena.Store(tmp_path / "store", limit="40KiB")
     write_adapter(tmp_path / "lora")
     options = {"dims": {"batch": 2}, "adapter": tmp_path / "lora", "bits": None}
@@ -30,6 +32,7 @@ def test_a_store_at_its_limit_gives_a_variant_in_memory(model, tmp_path):
     assert_runs_like(stored.session(), variant.path)
     folder = variant.path.parent
     del variant
+    gc.collect()
     assert not folder.exists()
 
 
@@ -41,13 +44,54 @@ def test_a_full_disk_is_not_remembered(tmp_path, room):
     assert signal.getsignal(signal.SIGXFSZ) == signal.SIG_IGN
     resource.setrlimit(resource.RLIMIT_FSIZE, (room, limits[1]))
     try:
-        with pytest.warns(RuntimeWarning, match="could not take it"):
-            session = loader.compile(path).session()
+        with pytest.raises(OSError, match=r"too large|could not write|No space"):
+            loader.compile(path, kernels="onnxruntime")  # The temporary folder has no room either.
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-    assert_runs_like(session, path)
-    variant = loader.compile(path)
+    variant = loader.compile(path, kernels="onnxruntime")
     assert not variant.cached and b"prepacked_0" in variant.path.read_bytes()
+    assert_runs_like(variant.session(), path)
+
+
+def test_variants_that_the_store_cannot_take_share_their_weights_and_keep_the_budget(tmp_path):
+    path = write(layers(1024, 2), tmp_path / "m.onnx")
+    loader = Loader(arena.Store(tmp_path / "store", limit=1), budget="2MiB")
+    with pytest.warns(arena.jit.NotStoredWarning):
+        first, second = (loader.compile(path, dims={"batch": n}) for n in (1, 2))
+    assert weight_files(first) == weight_files(second)
+    assert loader.context.stats().peak_resident_bytes <= 2 << 20
+    assert_runs_like(second.session(), path, atol=1e-4)
+
+
+def test_a_store_whose_name_is_not_utf8_is_passed_over(model, tmp_path):
+    with pytest.warns(RuntimeWarning, match="not UTF-8"):
+        variant = Loader(tmp_path / "caf\udce9").compile(model)
+    assert_runs_like(variant.session(), model)
+
+
+@pytest.mark.parametrize("step", range(4))
+def test_a_lack_of_memory_in_onnxruntime_is_not_remembered(loader, tmp_path, monkeypatch, step):
+    path, loads, real = write(layers(80, 2), tmp_path / "m.onnx"), [], onnxruntime.InferenceSession
+
+    def short_of_memory(model, *args, **options):
+        loads.extend([model] if b"probe" not in model else [])
+        if len(loads) > step:
+            raise RuntimeError("Exception during initialization: std::bad_alloc")
+        return real(model, *args, **options)
+
+    monkeypatch.setattr(onnxruntime, "InferenceSession", short_of_memory)
+    with pytest.raises(MemoryError):
+        loader.compile(path, kernels="onnxruntime")
+    monkeypatch.undo()
+    variant = loader.compile(path, kernels="onnxruntime")
+    assert not variant.cached and variant.path.read_bytes().count(b"prepacked_0") == 2
+
+
+def test_a_model_that_onnxruntime_cannot_open_is_not_stored(loader, tmp_path):
+    nodes = [node("Cast", ["x"], ["n"], to=7), node("Add", ["x", "n"], ["y"])]
+    with pytest.raises(arena.FormatError, match=r"onnxruntime cannot open.*Add"):
+        loader.compile(write(model_of(nodes, []), tmp_path / "m.onnx"), name="broken")
+    assert loader.store.names() == []
 
 
 def test_a_store_that_cannot_be_made(model, capsys):
@@ -91,6 +135,8 @@ def test_damage_is_a_miss(loader, model, victim, damage, name):
         ({"bits": 3}, ValueError, "4 or 8"),
         ({"adapter": "nowhere"}, FileNotFoundError, "nowhere"),
         ({"policy": "fast"}, TypeError, "FoldPolicy"),
+        ({"target": "tvm"}, ValueError, "'iree'"),
+        ({"kernels": "mine"}, ValueError, "'arena'"),
         ({"name": 3}, TypeError, "name"),
     ],
 )
@@ -150,7 +196,7 @@ def test_a_read_only_store_serves_hits_and_warns_of_misses():
 import os, pathlib, subprocess, tempfile, warnings
 import arena
 from tests.jit.support import assert_runs_like, layers
-from tests.onnx.builders import write
+from tests.onnx.builders import model_of, write
 with tempfile.TemporaryDirectory() as folder:
     model, store = write(layers(), pathlib.Path(folder, "m.onnx")), pathlib.Path(folder, "store")
     arena.jit.Loader(store).compile(model)

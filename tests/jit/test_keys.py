@@ -5,14 +5,24 @@ import os
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import onnx
 import pytest
 
 import arena
-from arena.jit import Loader, _request, _weights
+from arena._targets.onnxruntime import sessions
+from arena.jit import Loader, _request
 from tests.core.support import run_python
 from tests.jit.support import assert_runs_like, graph_of, layers, node, weight_files, write_adapter
 from tests.onnx.builders import model_of, tensor, weights, write
+
+
+def adapted_layers(delta):
+    merged = layers()
+    merged.graph.initializer[0].CopyFrom(
+        tensor("layers.0.proj.weight", weights(0, delta.shape) + delta)
+    )
+    return merged
 
 
 @pytest.fixture
@@ -65,29 +75,30 @@ def test_an_adapter_computes_only_the_weights_that_it_changes(loader, model, tmp
     adapted = loader.compile(model, adapter=tmp_path / "lora")
     assert len(computed) == 4
     assert len(weight_files(base) & weight_files(adapted)) == 2
-    merged = layers()
-    merged.graph.initializer[0].CopyFrom(
-        tensor("layers.0.proj.weight", weights(0, delta.shape) + delta)
-    )
-    assert_runs_like(adapted.session(), merged)
+    assert_runs_like(adapted.session(), adapted_layers(delta))
 
 
-@pytest.mark.parametrize(
-    "options",
-    [
-        {"dims": {"batch": 3}},
-        {"shapes": {"x": (3, 80)}},
-        {"values": {"x": weights(9, (1, 80))}},
-        {"bits": 4},
-        {"policy": arena.FoldPolicy(skip={"Transpose"})},
-    ],
-    ids=lambda options: next(iter(options)),
-)
-def test_each_option_counts(loader, model, options):
-    plain = loader.compile(model)
-    other = loader.compile(model, **options)
-    assert not other.cached and other.path != plain.path
-    assert loader.compile(model, **options).cached
+def test_each_option_and_each_of_its_values_counts(loader, model):
+    policy = arena.FoldPolicy
+    requests = [
+        {},
+        *({"dims": {"batch": n}} for n in (3, 4)),
+        *({"shapes": {"x": (n, 80)}} for n in (3, 4)),
+        *({"values": {"x": weights(seed, (1, 80))}} for seed in (8, 9)),
+        *({"bits": bits} for bits in (4, 8)),
+        *({"policy": policy(skip={op})} for op in ("Transpose", "Shape")),
+        *({"policy": policy(force={op})} for op in ("Expand", "Shape")),
+        *({"policy": policy(allowance=n)} for n in (0, 1)),
+        {"policy": policy(work=1)},
+    ]
+    assert not any(loader.compile(model, **options).cached for options in requests)
+    assert all(loader.compile(model, **options).cached for options in requests)
+
+
+def test_an_option_that_is_spelt_another_way_is_a_hit(loader, model):
+    loader.compile(model, dims={"batch": 2}, policy=arena.FoldPolicy(allowance="1KiB"))
+    policy = arena.FoldPolicy(allowance=1024)
+    assert loader.compile(model, dims={"batch": np.int8(2)}, shapes={}, policy=policy).cached
 
 
 def test_a_data_file_counts_even_with_its_size_and_time_restored(loader, model, tmp_path):
@@ -124,7 +135,11 @@ def test_the_adapters_files_count(loader, model, tmp_path, changed):
     else:
         config = folder / "adapter_config.json"
         config.write_text(config.read_text().replace('"lora_alpha": 4', '"lora_alpha": 8'))
-    assert weight_files(loader.compile(model, adapter=folder)) != weight_files(first)
+    second = loader.compile(model, adapter=folder)
+    assert not second.cached
+    delta = write_adapter(tmp_path / "twin", seed=changed == "tensors")
+    assert_runs_like(second.session(), adapted_layers(delta * (1 if changed == "tensors" else 2)))
+    assert_runs_like(first.session(), adapted_layers(write_adapter(tmp_path / "twin")))
 
 
 def test_a_model_that_was_copied_is_a_hit(loader, model, tmp_path):
@@ -135,21 +150,29 @@ def test_a_model_that_was_copied_is_a_hit(loader, model, tmp_path):
     assert loader.compile(elsewhere / "model.onnx").cached
 
 
-def test_another_runtime_packs_again_and_the_old_graph_goes(loader, model, monkeypatch, computed):
-    loader.compile(model)
-    misses = loader.store.stats().misses
-    for module in _request, _weights:
-        monkeypatch.setattr(module, "runtime", lambda: "a later onnxruntime")
-    variant = loader.compile(model)
-    assert not variant.cached and len(computed) == 3
-    assert loader.store.stats().misses == misses + 4
-    assert_runs_like(variant.session(), model)
+@pytest.mark.parametrize("part", ["onnxruntime's version", "the CPU"])
+def test_another_runtime_is_a_miss_that_computes_no_weight(
+    loader, model, monkeypatch, computed, kernels, part
+):
+    first = loader.compile(model, kernels=kernels)
+    size, count = loader.store.stats().stored_bytes, len(computed)
+    monkeypatch.setitem(sessions.runtime(), part, "a later one")
+    second = loader.compile(model, kernels=kernels)
+    assert not second.cached and len(computed) == count > 0
+    assert weight_files(second) == weight_files(first)
+    assert loader.store.stats().stored_bytes < size + 4096
+    assert_runs_like(second.session(), model)
 
 
-def test_another_version_of_arena_is_a_miss(loader, model, monkeypatch):
+@pytest.mark.parametrize("package", ["tensor-arena", "onnx", "numpy", "ml_dtypes"])
+def test_another_version_of_a_package_is_a_miss(loader, model, monkeypatch, package):
     loader.compile(model)
-    monkeypatch.setattr(_request, "_compiler", lambda: "a later arena")
+    real = _request.version
+    monkeypatch.setattr(_request, "version", lambda name: real(name) + "+1" * (name == package))
+    monkeypatch.setattr(_request, "_versions", _request._versions.__wrapped__)
     assert not loader.compile(model).cached
+    monkeypatch.undo()
+    assert loader.compile(model).cached
 
 
 def test_a_model_that_is_replaced_during_its_compilation_is_not_stored(loader, model):
@@ -188,6 +211,8 @@ for batch in range(1, 4):
     variants = [loader.compile(model, dims={"batch": batch}) for batch in range(1, 4)]
     assert all(variant.cached for variant in variants)
     assert len(set().union(*map(weight_files, variants))) == 3
+    for variant in variants:
+        assert_runs_like(variant.session(), model)
 
 
 def test_a_variant_its_session_or_its_name_keeps_its_files(loader, model):
@@ -219,15 +244,16 @@ def test_the_default_store_is_in_the_users_cache_folder(model, tmp_path, monkeyp
 
 
 @pytest.mark.parametrize("how", ["renamed over", "overwritten"])
-def test_a_model_that_changes_while_it_is_packed_spoils_no_weight(loader, tmp_path, how):
+def test_a_model_that_changes_amid_the_build_spoils_no_weight(loader, tmp_path, kernels, how):
     def model(seed):
         return model_of([node("MatMul", ["x", "w"], ["y"])], [tensor("w", weights(seed, (64, 99)))])
 
     def change(done, total):
-        if done == 500:
+        if done == 200:
             write(model(1), path if how == "overwritten" else path.with_name("new")).replace(path)
 
     path = write(model(0), tmp_path / "m.onnx")
     with pytest.raises(arena.FormatError, match="after"):
-        loader.compile(path, name="torn", progress=change)
-    assert_runs_like(loader.compile(write(model(0), path)).session(), model(0))
+        loader.compile(path, name="torn", progress=change, kernels=kernels)
+    variant = loader.compile(write(model(0), path), kernels=kernels)
+    assert_runs_like(variant.session(), model(0))

@@ -18,8 +18,6 @@ from tests.jit import support
 from tests.jit.support import assert_runs_like, graph_of, layers, node, value, weight_files
 from tests.onnx.builders import model_of, tensor, weights, weights_everywhere, write
 
-OTHER_PROVIDER = ["AzureExecutionProvider", "CPUExecutionProvider"]
-
 REWRITTEN = {
     "convolutions": support.residual_convolutions,
     "odd channels": lambda: support.residual_convolutions(channels=20),
@@ -29,8 +27,9 @@ REWRITTEN = {
 }
 
 
-def kernels(graph):
-    return Counter((each.domain, each.op_type) for each in graph.node if each.op_type != "Cast")
+def operators(graph):
+    nodes = (each for each in graph.node if not each.output[0].startswith("arena.block_size"))
+    return Counter((each.domain, each.op_type) for each in nodes if each.op_type != "Cast")
 
 
 def optimised_by_onnxruntime(path):
@@ -48,13 +47,13 @@ def test_cuts_change_neither_results_nor_kernels(
 ):
     monkeypatch.setattr(segments, "SEGMENT_BYTES", segment_bytes)
     path = write(REWRITTEN[kind](), tmp_path / "m.onnx")
-    variant = loader.compile(path)
+    variant = loader.compile(path, kernels="onnxruntime")
     assert_runs_like(variant.session(), path, atol=5e-3 if kind == "float16" else 1e-4)
     assert variant.path.stat().st_size < 16_000, "a weight is inside the graph"
     if segment_bytes == 1:
         assert any(each.name.startswith("/_1/") for each in graph_of(variant).initializer)
     if kind != "odd channels":
-        assert kernels(graph_of(variant)) == kernels(optimised_by_onnxruntime(path))
+        assert operators(graph_of(variant)) == operators(optimised_by_onnxruntime(path))
 
 
 @pytest.mark.parametrize(
@@ -65,13 +64,23 @@ def test_cuts_change_neither_results_nor_kernels(
 def test_a_new_shape_does_not_rewrite_the_weights_again(loader, tmp_path, monkeypatch, build):
     monkeypatch.setattr(segments, "SEGMENT_BYTES", 50_000)
     path = write(build(), tmp_path / "m.onnx")
-    first = loader.compile(path, dims={"batch": 1})
-    monkeypatch.setattr("arena.jit._builder.optimize", None)
-    second = loader.compile(path, dims={"batch": 3})
+    first = loader.compile(path, dims={"batch": 1}, kernels="onnxruntime")
+    monkeypatch.setattr("arena._targets.onnxruntime.building.optimize", None)
+    second = loader.compile(path, dims={"batch": 3}, kernels="onnxruntime")
     assert weight_files(first) == weight_files(second)
     session = second.session()
     assert [each.shape[0] for each in (*session.get_inputs(), *session.get_outputs())] == [3, 3]
     assert_runs_like(session, path, atol=1e-4)
+
+
+def test_cuts_keep_what_describes_the_model(loader, tmp_path, monkeypatch):
+    monkeypatch.setattr(segments, "SEGMENT_BYTES", 1)
+    model = support.residual_convolutions(blocks=2)
+    model.graph.doc_string, model.doc_string, model.model_version = "Takes BGR.", "A net.", 3
+    helper.set_model_props(model, {"labels": "cat,dog"})
+    found = loader.compile(write(model, tmp_path / "m.onnx")).session().get_modelmeta()
+    assert (found.graph_description, found.description) == ("Takes BGR.", "A net.")
+    assert (found.version, found.custom_metadata_map) == (3, {"labels": "cat,dog"})
 
 
 def test_cuts_keep_subgraphs_defaults_and_early_outputs(loader, tmp_path, monkeypatch):
@@ -106,10 +115,10 @@ def test_weights_in_branches_and_functions(loader, tmp_path, location):
 @pytest.mark.parametrize("side", [33, 101])
 def test_packed_bytes_are_aligned_whatever_the_size(loader, tmp_path, side, bits):
     path = write(layers(side), tmp_path / "m.onnx")
-    variant = loader.compile(path, bits=bits)
+    variant = loader.compile(path, bits=bits, kernels="onnxruntime")
     fields = [entry for each in graph_of(variant).initializer for entry in each.external_data]
     packed = [entry.value.split("|")[1] for entry in fields if entry.key == "prepacked_0"]
-    assert len(packed) == (0 if bits and side == 33 else 3)
+    assert len(packed) == {None: 3, 4: 2 * (side > 33), 8: 0}[bits]
     assert [int(span.split(";")[0]) % 64 for span in packed] == [0] * len(packed)
 
     model = arena.onnx.load(loader.context, path)
@@ -140,14 +149,26 @@ def one_weight_two_kernels(side=1024):
     ],
     ids=["float", "8 bits", "two kernels", "convolutions", "float16", "quantised"],
 )
-def test_a_session_holds_no_weight_in_private_memory(loader, tmp_path, build, bits):
+def test_a_session_holds_no_weight_in_private_memory(loader, tmp_path, kernels, build, bits):
     """Each model has at least 8 MiB in the form that onnxruntime reads."""
     path = write(build(), tmp_path / "m.onnx")
-    variant = loader.compile(path, bits=bits)
+    variant = loader.compile(path, bits=bits, kernels=kernels)
     sessions = [variant.session() for _ in range(2)]
     before = support.private_bytes()
     sessions += (variant.session() for _ in range(4))
     assert (support.private_bytes() - before) / 4 < 4 << 20
+
+
+def test_a_fixed_batch_stores_no_matrix_again(loader, tmp_path, kernels):
+    """onnxruntime then joins a MatMul and its Add into a Gemm."""
+    nodes = [node("MatMul", ["x", "w"], ["a"]), node("Add", ["a", "b"], ["y"])]
+    constants = [tensor("w", weights(0, (64, 2048))), tensor("b", weights(1, (2048,)))]
+    ends = [value("x", ["batch", 4, 64])], [value("y", ["batch", 4, 2048])]
+    path = write(model_of(nodes, constants, *ends), tmp_path / "m.onnx")
+    first = loader.compile(path, kernels=kernels)
+    second = loader.compile(path, dims={"batch": 1}, kernels=kernels)
+    assert weight_files(first) == weight_files(second)
+    assert_runs_like(second.session(), path)
 
 
 def test_the_path_is_an_ordinary_model(loader, model):
@@ -163,40 +184,15 @@ print(numpy.allclose(ours, theirs, atol=1e-5), "arena" in sys.modules)
     assert (run.stdout, run.stderr) == ("True False\n", "")
 
 
-def test_another_provider_gets_the_graph_without_the_cpus_layouts(loader, tmp_path):
-    path = write(support.residual_convolutions(), tmp_path / "m.onnx")
-    variant = loader.compile(path)
-    loader.close()
-    session = variant.session(providers=OTHER_PROVIDER)
-    assert_runs_like(session, path, atol=1e-4)
-    assert {each.domain for each in onnx.load(session._model_path).graph.node} == {""}
-
-
-def test_another_provider_never_gets_a_newer_model(loader, model):
-    variant = loader.compile(model)
-    onnx.save(layers(seed=5), model)
-    with pytest.raises(arena.FormatError, match="compile it again"):
-        variant.session(providers=OTHER_PROVIDER)
-
-
 def test_a_model_with_an_unknown_operator_is_left_to_its_session(loader, tmp_path):
     nodes = [node("MatMul", ["x", "w"], ["a"]), node("Mine", ["a"], ["y"], domain="custom")]
     path = write(
         model_of(nodes, [tensor("w", weights(0))], domains=["custom"]), tmp_path / "m.onnx"
     )
-    variant = loader.compile(path)
+    variant = loader.compile(path, kernels="onnxruntime")
     assert [each.op_type for each in onnx.load(variant.path).graph.node] == ["MatMul", "Mine"]
     with pytest.raises(Exception, match="Mine"):
         variant.session()
-
-
-def test_configure_sets_any_option_and_nothing_is_printed(loader, model, capfd):
-    def configure(options):
-        options.intra_op_num_threads = 1
-
-    session = loader.compile(model).session(configure=configure)
-    assert session.get_session_options().intra_op_num_threads == 1
-    assert capfd.readouterr() == ("", "")
 
 
 def test_progress_only_rises_and_ends_at_the_total(loader, model):
@@ -232,7 +228,9 @@ def test_a_weight_and_its_first_rows_stay_two_weights(loader, tmp_path):
     constants = [tensor("w", weights(0, (160, 80))), tensor("start", [0]), tensor("end", [80])]
     model = model_of(nodes, constants, [value("x", ["batch", 160])], [value("y", ["batch", 80])])
     policy = arena.FoldPolicy(force={"Slice"})
-    variant = loader.compile(write(model, tmp_path / "m.onnx"), policy=policy)
+    variant = loader.compile(
+        write(model, tmp_path / "m.onnx"), policy=policy, kernels="onnxruntime"
+    )
     assert [each.op_type for each in graph_of(variant).node] == ["MatMul", "MatMul"]
     assert_runs_like(variant.session(), model)
 
@@ -244,6 +242,6 @@ def test_weights_are_packed_wherever_the_model_lies(loader, tmp_path, name):
     path = write(one_weight_two_kernels(80), tmp_path / "m.onnx")
     link = {"linked": os.symlink, "hard link": os.link}.get(name, os.rename)
     link(path, folder / "m.onnx")
-    variant = loader.compile(folder / "m.onnx")
+    variant = loader.compile(folder / "m.onnx", kernels="onnxruntime")
     assert b"prepacked_1" in variant.path.read_bytes()
     assert_runs_like(variant.session(), one_weight_two_kernels(80))

@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, ValueInfoProto, helper
 
-from arena._graph.protos import initializers, reads, rename
-from arena._targets.onnxruntime.saving import Rejected, resave
+from arena._graph.protos import initializers, reads, rename, subgraphs
+from arena._targets.onnxruntime.loading import Rejected, resave
+from arena._targets.onnxruntime.machine import BLOCKED, block_size
 from arena._targets.onnxruntime.segments import split
-
-_BLOCKED = "com.microsoft.nchwc"  # The domain of the layout that convolutions run in.
-_WIDEST_BLOCK = 16  # Channels.
 
 
 def optimize(model: ModelProto, scratch: Path, take: Callable[[TensorProto], None]) -> ModelProto:
@@ -24,8 +23,8 @@ def optimize(model: ModelProto, scratch: Path, take: Callable[[TensorProto], Non
     """
 
     def run(piece: ModelProto) -> ModelProto:
-        settings = {"session.disable_prepacking": "1"}
-        result = resave(piece, scratch / "optimized.onnx", optimize=True, settings=settings)
+        result = resave(piece, scratch / "optimized.onnx", optimize=True)
+        _end_shadowing(result.graph, set(), itertools.count())
         for tensor in initializers(result):
             take(tensor)
         # A message frees no memory until it goes as a whole.
@@ -36,6 +35,17 @@ def optimize(model: ModelProto, scratch: Path, take: Callable[[TensorProto], Non
         with suppress(Rejected):  # A cut can hide a shape without which a node does not load.
             return _Joiner(model, segments).join(run)
     return run(model)
+
+
+def _end_shadowing(graph: GraphProto, outer: set[str], numbers: Iterator[int]) -> None:
+    """The optimiser may give one name to results in a graph and in its subgraph, and then fails to
+    load what it saved."""
+    results = [name for node in graph.node for name in node.output if name]
+    rename(graph, {name: f"{name}.arena.{next(numbers)}" for name in results if name in outer})
+    own = {*results, *(value.name for value in (*graph.input, *graph.initializer))}
+    for node in graph.node:
+        for inner in subgraphs(node):
+            _end_shadowing(inner, outer | own, numbers)
 
 
 class _Joiner:
@@ -76,6 +86,8 @@ class _Joiner:
         unread = [tensor for tensor in unread if tensor.name not in self._defaults]
         weights = [*joined.initializer, *unread]
         whole.graph.CopyFrom(helper.make_graph(nodes, graph.name, inputs, graph.output, weights))
+        whole.graph.doc_string = graph.doc_string
+        whole.graph.metadata_props.extend(graph.metadata_props)
         whole.ir_version = max(whole.ir_version, 4)  # The initializers are not listed as inputs.
         whole.metadata_props.extend(self._model.metadata_props)
         for field in ("producer_name", "producer_version", "domain", "model_version", "doc_string"):
@@ -122,9 +134,9 @@ class _Joiner:
         for node in nodes:
             node.name = node.name and prefix + node.name
             self._joined.node.append(node)
-            if (node.domain, node.op_type) == (_BLOCKED, "ReorderOutput"):
+            if (node.domain, node.op_type) == (BLOCKED, "ReorderOutput"):
                 attributes = {each.name: each.i for each in node.attribute}
-                if not (attributes.get("channels_last") or attributes["channels"] % _WIDEST_BLOCK):
+                if not (attributes.get("channels_last") or attributes["channels"] % block_size()):
                     self._blocked[node.output[0]] = node.input[0]
         for tensor in graph.initializer:
             if tensor.name not in self._defaults:

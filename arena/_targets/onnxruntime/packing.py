@@ -19,7 +19,7 @@ from onnx import ModelProto, NodeProto, TensorProto, ValueInfoProto, helper
 from arena._graph.packing_ops import KERNELS
 from arena._graph.protos import external_fields, nodes_with_constants, place_of
 from arena._host.selection import groups
-from arena._targets.onnxruntime.saving import resave
+from arena._targets.onnxruntime.loading import resave
 
 ALIGNMENT = 64  # The kernels lay packed bytes out for an address that is a multiple of this.
 
@@ -37,6 +37,9 @@ def readers(model: ModelProto) -> list[Reader]:
     for node, constants in nodes_with_constants(model):
         kernel = KERNELS.get(node.op_type)
         if kernel and node.domain in ("", "com.microsoft") and len(constants) <= len(kernel.types):
+            if node.op_type.endswith("Gemm") and node.op_type != "QGemm":
+                # Without its bias, the file is the same as for the MatMul of another shape.
+                constants = [*constants[:2], None]
             operands = (constants[index] for index in kernel.packed if index < len(constants))
             if packed := [tensor for tensor in operands if tensor and place_of(tensor)]:
                 found.append(Reader(node, constants, packed))

@@ -162,13 +162,13 @@ def test_another_shape_has_the_same_recipes_and_reads_no_weight(ctx):
     assert steps == sorted(steps) and steps[-1] == 1
     assert len(first) == 4 and None not in first and ctx.stats().live_bytes < 1024
     before = bytes_read()
-    assert recipes(32) == first and len(answers) == 2
+    assert recipes(32) == first and len(answers) == 4
     assert bytes_read() - before < 500_000
 
 
 def test_equal_options_have_equal_keys():
     def key_of(**options):
-        return Options.of(**options).key()
+        return repr(Options.of(**options).described())
 
     assert key_of(dims={"a": 1, "b": np.int8(2)}, shapes={}) == key_of(dims={"b": 2, "a": 1})
     assert key_of(values={"x": np.ones(2, ">f4")}) == key_of(values={"x": np.ones(4, "f4")[::2]})

@@ -10,26 +10,40 @@ from pathlib import Path
 from onnx import ModelProto, TensorProto
 
 from arena import Blob, FormatError
-from arena._graph.protos import Place, external_fields, place_of, set_external
+from arena._graph.io.message import Serialized, Weight, embed
+from arena._graph.protos import Place, external_fields, initializers, place_of, set_external
 from arena._host import recipes
+from arena._targets import Job
 from arena._targets.onnxruntime import packing
-from arena._targets.onnxruntime.saving import Rejected, location_of
-from arena.jit._request import runtime
-from arena.store.entries import Draft, Entries, Entry, Hold
+from arena._targets.onnxruntime.loading import Rejected, location_of
+from arena._targets.onnxruntime.sessions import runtime
+from arena.store.entries import Entry
 
 SMALLEST = 4096  # Bytes. A smaller weight takes less room in the graph than in a file.
 
 
+def separate(model: Serialized) -> list[Weight]:
+    """The weights that get files, marked as external. The others are copied into the model."""
+    tensors = initializers(model.proto)
+    candidates = set(map(id, tensors))
+    external = [w for w in model.weights if id(w.message) in candidates and w.nbytes >= SMALLEST]
+    chosen = {id(weight.message) for weight in external}
+    embed(weight for weight in model.weights if id(weight.message) not in chosen)
+    for weight in external:
+        set_external(weight.message, {"location": "", "length": weight.nbytes})
+    return external
+
+
 class Weights:
-    """The weights of the variant that is written to `draft`.
+    """The weights of the variant that a job builds.
 
     Which form a weight needs is known only after the optimiser has run, and that reads the weights.
-    So a new one waits in the model's own file, or else in the draft's folder, and enters the store
+    So a new one waits in the model's own file, or else in the claim's folder, and enters the store
     with its packed form.
     """
 
-    def __init__(self, entries: Entries, hold: Hold, draft: Draft) -> None:
-        self._entries, self._hold, self._draft = entries, hold, draft
+    def __init__(self, job: Job) -> None:
+        self._entries, self._hold, self._claim = job.entries, job.hold, job.claim
         self._keys: dict[Place, bytes] = {}
         self._places: dict[bytes, Place] = {}
         self._in_source: dict[bytes, Blob] = {}
@@ -49,7 +63,7 @@ class Weights:
                 self._in_source[key] = data
                 self._note_place(key, place)
             else:
-                _write(data, path := self._draft.folder / key.hex())
+                _write(data, path := self._claim.folder / key.hex())
                 self._note_place(key, Place(location_of(path), 0))
         set_external(tensor, self._places[key]._asdict() | {"length": length})
 
@@ -59,7 +73,7 @@ class Weights:
             self.stage(tensor, data)
 
     @contextmanager
-    def lent(self, keys: Iterable[bytes] | None = None) -> Iterator[None]:
+    def in_sources(self, keys: Iterable[bytes] | None = None) -> Iterator[None]:
         """For onnxruntime to read weights, or all of them. It finds the model's files by name."""
         chosen = [*self._in_source] if keys is None else self._in_source.keys() & keys
 
@@ -85,16 +99,17 @@ class Weights:
                 set_external(tensor, external_fields(tensor) | self._places[key]._asdict())
                 set_external(twin, {"location": key.hex()})
 
-        def write(draft: Draft) -> object:
-            with self.lent(keys.values()):
-                return packing.pack(job, draft.path)
-
-        job_key = self._entries.digest("packed", runtime(), described.SerializeToString())
-        try:
-            entry = self._entries.obtain(job_key, write, self._hold)
-        except Rejected:
-            return []
-        self._draft.refer(entry)
+        job_key = self._entries.digest("packed", *runtime().values(), described.SerializeToString())
+        with self._entries.claim(job_key, self._hold) as claim:
+            if not claim.found:
+                try:
+                    with self.in_sources(keys.values()):
+                        fields = packing.pack(job, claim.path)
+                except Rejected:
+                    return []
+                claim.publish(fields)
+        entry = claim.entry
+        self._claim.refer(entry)
         for name, key in keys.items():
             if key not in self._stored:
                 offset = int(entry.note[name]["offset"])
@@ -109,21 +124,22 @@ class Weights:
     def store(self, tensor: TensorProto) -> dict[str, object]:
         """Store a weight as it is, unless it came along with a packed one. Gives its fields."""
         key = self._key_of(tensor)
-
-        def write(draft: Draft) -> int:
-            if key in self._in_source:
-                _write(self._in_source[key], draft.path)
-            else:
-                (self._draft.folder / key.hex()).rename(draft.path)
-            return 0
-
         if key not in self._stored:
-            entry = self._entries.obtain(key, write, self._hold)
-            self._note_stored(key, entry, entry.note)
+            with self._entries.claim(key, self._hold) as claim:
+                if not claim.found:
+                    if key in self._in_source:
+                        _write(self._in_source[key], claim.path)
+                    else:
+                        (self._claim.folder / key.hex()).rename(claim.path)
+                    claim.publish(0)
+            self._note_stored(key, claim.entry, claim.entry.note)
         entry, offset = self._stored[key]
-        self._draft.refer(entry)
+        self._claim.refer(entry)
         length = external_fields(tensor)["length"]
         return {"location": entry.path.name, "offset": offset, "length": length}
+
+    def is_stored(self, tensor: TensorProto) -> bool:
+        return self._key_of(tensor) in self._stored
 
     def _unclaimed_place(self, blob: Blob) -> Place | None:
         """A weight and its first rows start at one place, which can stand for only one of them."""
@@ -140,7 +156,7 @@ class Weights:
         self._note_place(key, Place(location_of(entry.path), offset))
         self._in_source.pop(key, None)
         with suppress(FileNotFoundError):
-            (self._draft.folder / key.hex()).unlink()
+            (self._claim.folder / key.hex()).unlink()
 
     def _note_place(self, key: bytes, place: Place) -> None:
         self._places[key], self._keys[place] = place, key

@@ -7,7 +7,7 @@ from arena._host.files import Progress
 
 _Item = TypeVar("_Item")
 
-FOLDING, COMPUTING, PACKING = range(200), range(200, 500), range(500, 1000)
+TRANSFORMING, COMPUTING, PREPARING = range(200), range(200, 500), range(500, 1000)
 
 
 class Meter:
@@ -23,7 +23,7 @@ class Meter:
         if self._progress and position > self._shown:
             self._shown = position
             try:
-                self._progress(position, PACKING.stop)
+                self._progress(position, PREPARING.stop)
             except Exception as error:
                 self.raised = error
                 raise
@@ -34,4 +34,4 @@ class Meter:
             yield item
 
     def finish(self) -> None:
-        self.report(PACKING, 1, 1)
+        self.report(PREPARING, 1, 1)

@@ -1,0 +1,80 @@
+"""What the loader asks of IREE. Only `build` imports its compiler."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from importlib.metadata import PackageNotFoundError, version
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from arena import ArenaError, FormatError
+from arena._host import recipes
+from arena._targets import Configure, Job, Note
+
+if TYPE_CHECKING:
+    from arena import FoldPolicy
+    from arena._graph.data import Memo
+    from arena._graph.program import Program
+    from arena._targets.iree.compiler import Compiler
+    from arena.onnx.options import Options
+
+_WAY_OUT = 'leave it out, or use target="onnxruntime"'
+
+
+class Iree:
+    suffix = ".vmfb"
+
+    def __init__(self, kernels: str | None) -> None:
+        if kernels is not None:
+            raise ValueError(f"IREE compiles its own kernels, and takes no `kernels`: {_WAY_OUT}")
+
+    def key(self) -> dict[str, str]:
+        return _machine()
+
+    def adjust(self, options: Options, policy: FoldPolicy) -> tuple[Options, FoldPolicy]:
+        if options.quantization:
+            raise ValueError(f"IREE cannot run the nodes that `bits` writes: {_WAY_OUT}")
+        return options, policy
+
+    def lower(self, program: Program, memo: Memo) -> None:
+        """IREE's importer takes the graph as it is."""
+
+    def build(self, job: Job) -> Note:
+        from arena._targets.iree.session import Session
+
+        note = self._compiler.compile(job) | {"bound_to": _machine()}
+        Session(job.claim.path, job.entries.folder, note)
+        return note
+
+    def open(
+        self, path: Path, note: Note, providers: Sequence[Any] | None, configure: Configure | None
+    ) -> Any:
+        if providers or configure:
+            raise ValueError("`providers` and `configure` are onnxruntime's: IREE takes neither")
+        if changed := [name for name, now in _machine().items() if note["bound_to"][name] != now]:
+            raise FormatError(
+                f"{path} is machine code, and {changed[0]} is not what it was compiled for: "
+                "compile it again here"
+            )
+        from arena._targets.iree.session import Session
+
+        return Session(path, path.parent, note)
+
+    @functools.cached_property
+    def _compiler(self) -> Compiler:
+        from arena._targets.iree.compiler import Compiler
+
+        return Compiler()
+
+
+@functools.cache
+def _machine() -> dict[str, str]:
+    """A device may have the runtime alone. The compiler must be of the same release."""
+    try:
+        return {
+            "IREE's version": version("iree-base-runtime"),
+            "the CPU": recipes.cpu_fingerprint(),
+        }
+    except PackageNotFoundError:
+        raise ArenaError('IREE is not installed. Run: pip install "tensor-arena[mlir]"') from None

@@ -1,0 +1,79 @@
+"""Opens a variant: picks the graph that is right for this machine, providers and options."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import onnxruntime
+from onnxruntime import GraphOptimizationLevel
+
+from arena._host import c_heap, recipes
+from arena._targets import Configure, Note
+
+CPU = "CPUExecutionProvider"
+
+# The settings that are known to leave the optimiser's result alone.
+_RUN_TIME_SETTINGS = (
+    "session.intra_op",
+    "session.inter_op",
+    "session.disable_prepacking",
+    "session.dynamic_block_base",
+    "session.force_spinning_stop",
+    "session.use_device_allocator_for_initializers",
+    "session.use_env_allocators",
+)
+
+
+@functools.cache
+def runtime() -> dict[str, str]:
+    """What onnxruntime's optimised graphs and packed weights depend on."""
+    return {"onnxruntime's version": onnxruntime.__version__, "the CPU": recipes.cpu_fingerprint()}
+
+
+class _Options(onnxruntime.SessionOptions):  # type: ignore[misc]
+    """Notices what the optimiser would have obeyed. onnxruntime cannot list what was set."""
+
+    steers_optimiser = False
+
+    def add_session_config_entry(self, key: str, value: str) -> None:
+        super().add_session_config_entry(key, value)
+        self.steers_optimiser |= not key.startswith(_RUN_TIME_SETTINGS)
+
+    def __getattribute__(self, name: str) -> Any:
+        if name.startswith(("add_free_dimension", "add_initializer", "add_external_initializers")):
+            self.steers_optimiser = True
+        return super().__getattribute__(name)
+
+    def fits_optimised_graph(self) -> bool:
+        is_default = self.graph_optimization_level == GraphOptimizationLevel.ORT_ENABLE_ALL
+        return is_default and not (self.steers_optimiser or self.optimized_model_filepath)
+
+
+def open_variant(
+    path: Path, note: Note, providers: Sequence[Any] | None, configure: Configure | None
+) -> onnxruntime.InferenceSession:
+    options = _Options()
+    if configure:
+        configure(options)
+    # A provider that this build lacks is skipped, with onnxruntime's warning.
+    asked = {each if isinstance(each, str) else each[0] for each in providers or ()}
+    others = asked.intersection(onnxruntime.get_available_providers()) - {CPU}
+    is_on_cpu = not (others or options.has_providers())
+    if is_on_cpu and options.fits_optimised_graph() and fits_this_machine(note):
+        if note["portable"]:  # Otherwise the variant's own file is the portable graph.
+            options.graph_optimization_level = GraphOptimizationLevel.ORT_DISABLE_ALL
+    else:
+        path = path.with_name(note["portable"] or path.name)
+    if not providers and not options.has_providers():
+        providers = [CPU]
+    session = onnxruntime.InferenceSession(path, options, providers or None)
+    c_heap.trim()  # onnxruntime packs each of its own matrices once more, to find it by its hash.
+    return session
+
+
+def fits_this_machine(note: Note) -> bool:
+    """Whether the optimised graph can run here. Packed weights that do not fit cost only memory."""
+    return note["bound_to"] in (None, runtime())

@@ -1,0 +1,12 @@
+from ._fold import fold as fold
+from ._fold import fold_file as fold_file
+from ._model import BlobTensor as BlobTensor
+from ._model import constants as constants
+from ._model import load as load
+from ._model import save as save
+from ._session import session as session
+from ._transforms.api import merge_adapter as merge_adapter
+from ._transforms.api import specialize as specialize
+from ._verify import verify as verify
+from .quantization import QuantizeReport as QuantizeReport
+from .quantization.rounding import quantize as quantize
