@@ -34,17 +34,17 @@ def _exact(value: Any) -> Any:
 
 def node_proto(op: Op) -> onnx.NodeProto:
     """`op` on its own, with inputs `i0`, `i1`... and outputs `o0`, `o1`..."""
-    assert op.schema
     node = onnx.NodeProto(
         op_type=op.type,
         domain=op.domain,
         input=[f"i{index}" if value else "" for index, value in enumerate(op.inputs)],
         output=[f"o{index}" if value else "" for index, value in enumerate(op.outputs)],
     )
-    declared: Any = op.schema.attributes
+    declared: Any = op.schema.attributes if op.schema else {}
     for name, value in op.attrs.items():
         if hasattr(value, "dtype"):
             value = onnx.numpy_helper.from_array(read(value))
-        kind = declared[name].type.value
+        plain = onnx.AttributeProto.INTS if value == () else None
+        kind = declared[name].type.value if name in declared else plain
         node.attribute.append(onnx.helper.make_attribute(name, value, attr_type=kind))
     return node

@@ -67,6 +67,8 @@ class _Reader:
     def read(self) -> Program:
         model, program = self._model, self._program
         program.files = files_of(model)
+        program.metadata = dict(model.metadata_props)
+        program.graph_metadata = dict(model.graph.metadata_props)
         program.has_training_info = extras.has_training_info(model.graph)
         for key, function in model.functions.items():
             program.functions[key] = Body(function.graph, has_initializers=False)

@@ -69,6 +69,8 @@ class _Reader:
     def read(self) -> Program:
         proto, program = self._source.proto, self._program
         program.source = self._source
+        program.metadata = {entry.key: entry.value for entry in proto.metadata_props}
+        program.graph_metadata = {entry.key: entry.value for entry in proto.graph.metadata_props}
         program.has_training_info = bool(proto.training_info)
         for info in proto.training_info:
             sparse.require_self_contained(info)

@@ -7,7 +7,6 @@ replaced points to its successor, and `Body.prune` brings operands and counts up
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
@@ -15,18 +14,15 @@ import numpy as np
 
 from arena._graph.data import SMALL, Array, Data, Type, bytes_for, bytes_of, describe, read
 from arena._graph.schemas import MAY_BE_RANDOM, RANDOM, meaning
+from arena._graph.unknowns import unknown as unknown
 from arena._host.folding import Refusal
 
-# A length that is known only at run time is a set of unknowns, and stands for what they broadcast
-# to. Equal sets are equal lengths, however the model came by them.
-Dim: TypeAlias = int | frozenset[int]
+Dim: TypeAlias = Any  # An int, an `UnknownLength`, or in a plan a formula.
 Shape: TypeAlias = tuple[Dim, ...]
 DeclaredShape: TypeAlias = tuple[int | str | None, ...]  # Numbers, names and blanks.
 
 SCALED = "arena.scaled"  # The key in a tensor's metadata that stands for `Value.is_scaled`.
 TINY = 128  # A constant of up to so many bytes weighs no more than the node that computes it.
-
-_unknowns = itertools.count()
 
 
 class Reference(NamedTuple):
@@ -42,10 +38,6 @@ class Declaration(NamedTuple):
     shape: DeclaredShape | None
     origin: Any  # What the reader made it from.
     is_edited: bool = False
-
-
-def unknown() -> Dim:
-    return frozenset([next(_unknowns)])
 
 
 def declared_shape(value: Value | None) -> Shape | None:
@@ -110,8 +102,8 @@ class Value:
 
     @property
     def static_shape(self) -> tuple[int, ...] | None:
-        shape: Any = self.shape
-        return None if shape is None or frozenset in map(type, shape) else shape
+        shape = self.shape
+        return shape if shape is not None and {int}.issuperset(map(type, shape)) else None
 
     @property
     def nbytes(self) -> int | None:
@@ -190,7 +182,7 @@ class Op:
     __slots__ = (
         *("attrs", "bodies", "callee", "captures", "domain", "inputs", "node", "opset"),
         *("is_skipped", "is_unknown", "new_name", "outputs", "pending", "refusal", "rewritten"),
-        *("kind", "schema", "type"),
+        *("kind", "must_be_exact", "schema", "type"),
     )
 
     def __init__(
@@ -217,6 +209,7 @@ class Op:
         self.pending = False  # Its results are constant, but not yet judged or computed.
         self.is_unknown = False  # It is neither a valid standard node nor a call.
         self.is_skipped = False
+        self.must_be_exact = False  # A step function depends on the last bits of its results.
         self.rewritten = False
         self.refusal: Refusal | None = None
         for value in outputs:
@@ -274,17 +267,17 @@ class Op:
     def is_foreign(self) -> bool:
         """Whether it may do anything at all, so that even an unused one must stay."""
         if self.callee or self.bodies:
-            return self.is_unknown or any(body.has_foreign for body in self._inner)
+            return self.is_unknown or any(body.has_foreign for body in self.inner_bodies)
         return self.is_unknown
 
     @property
-    def _inner(self) -> Sequence[Body]:
+    def inner_bodies(self) -> Sequence[Body]:
         return [self.callee, *self.bodies] if self.callee else self.bodies
 
     @property
     def is_random(self) -> bool:
         if self.callee or self.bodies:
-            return any(body.has_random for body in self._inner)
+            return any(body.has_random for body in self.inner_bodies)
         if self.type != "Dropout":
             return self.type in RANDOM
         if self.opset < 7:

@@ -29,6 +29,8 @@ class Program:
         self.opsets = dict(opsets)
         self.new_opsets: dict[str, int] = {}
         self.new_functions: dict[tuple[str, str], onnx.FunctionProto] = {}
+        self.metadata: dict[str, str] = {}
+        self.graph_metadata: dict[str, str] = {}  # Of the main graph.
         self.files: list[Path] = []  # The model's, and then its data files.
         self.functions: dict[FunctionKey, Body] = {}
         self.roots: list[Body] = []  # The functions, callees first, and then the main graph.

@@ -76,6 +76,9 @@ class Writer:
                     by_graph.setdefault(node.graph, []).append(node)
         for graph, nodes in by_graph.items():
             graph.remove(nodes)
+        for owner, metadata in (model, program.metadata), (model.graph, program.graph_metadata):
+            owner.metadata_props.clear()
+            owner.metadata_props.update(metadata)
         model.opset_imports.update(program.new_opsets)
         for key, body in program.functions.items():
             if body in program.roots:

@@ -41,6 +41,8 @@ class _Writer:
         proto.CopyFrom(self._source.proto)
         self._import_opsets(proto)
         self._write_graph(program.main, proto.graph)
+        _write_metadata(program.metadata, proto)
+        _write_metadata(program.graph_metadata, proto.graph)
         proto.ClearField("functions")
         live = set(program.roots)
         for body in program.functions.values():
@@ -191,6 +193,13 @@ class _Writer:
             self._weights.append(Weight(message, data.tobytes(), nbytes))
         else:
             self._weights.append(Weight(message, to_blob(ctx, data), nbytes))
+
+
+def _write_metadata(metadata: dict[str, str], message: Any) -> None:
+    if metadata != {entry.key: entry.value for entry in message.metadata_props}:
+        message.ClearField("metadata_props")
+        for key, value in metadata.items():
+            message.metadata_props.add(key=key, value=value)
 
 
 def _has_notes(constant: Value) -> bool:

@@ -88,7 +88,7 @@ def _arithmetic(function: Callable[[int, int], int | None], neutral: int) -> Cal
 def _equal(a: Any, b: Any) -> bool | None:
     if a is None or b is None:
         return None
-    if a == b or frozenset not in (type(a), type(b)):
+    if a == b or not (isinstance(a, frozenset) or isinstance(b, frozenset)):
         return bool(a == b)
     return False if any(type(x) is int and x < 0 for x in (a, b)) else None  # No length is.
 

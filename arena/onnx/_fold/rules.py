@@ -121,7 +121,7 @@ def _literal_shape(wanted: Sequence[Dim | None], old: Sequence[Dim], *, exact: b
     Zero copies a length and -1 infers one; but nothing can be inferred beside a length of zero.
     """
     target = [
-        0 if type(d) is frozenset and d in old[axis : axis + 1] else d
+        0 if type(d) is not int and d in old[axis : axis + 1] else d
         for axis, d in enumerate(wanted)
     ]
     if exact and 0 in wanted:
@@ -193,7 +193,7 @@ def absorb_transposes(op: Op, *_: object) -> None:
     for index, flag in enumerate(["transA", "transB"]):
         factor = op.input(index)
         first = factor and _made_by(factor, "Transpose")
-        if first and _permutation(first) == [1, 0]:
+        if first and _permutation(first) == [1, 0] and not op.must_be_exact:
             inputs = [*op.inputs[:index], first.reads[0].current(), *op.inputs[index + 1 :]]
             op.rewrite("Gemm", inputs, **op.attrs | {flag: int(not op.attrs.get(flag))})
 
@@ -203,7 +203,7 @@ def _conv(op: Op, x: Value, constant: Constant) -> Value | None:
     pad = _made_by(x, "Pad")
     if not pad or pad.input(3) or op.attrs.get("auto_pad", "NOTSET") != "NOTSET":
         return None
-    if 0 in (pad.reads[0].shape or ()):
+    if op.must_be_exact or 0 in (pad.reads[0].shape or ()):
         return None
     pads: Any = pad.attrs.get("pads") or entries(pad.input(1)) or [None]
     fill, rank = pad.input(2), len(pads) // 2
