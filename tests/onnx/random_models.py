@@ -281,7 +281,8 @@ class _Builder:
             if grows:
                 new = self.node("Concat", state, last.name, axis=1)
             else:
-                new = self.node("Add", state, self.node("ReduceSum", last.name, [1]))
+                small = self.node("Mul", last.name, self.dtype.type(0.05))
+                new = self.node("Add", state, self.node("ReduceSum", small, [1]))
             return [info(self.node("Identity", going), TensorProto.BOOL, []), self.declared(new)]
 
         carried = [] if grows else [_Tensor(state, x.length)]

@@ -18,7 +18,7 @@ from arena._graph.ir import Body, Op, Reference, Value, declared_shape
 from arena._host.folding import Refusal
 from arena.onnx._fold.layout import ints, split
 
-Step: TypeAlias = Callable[[Op, Sequence[Data], "Frame"], list[Data]]
+Compute: TypeAlias = Callable[[Op, Sequence[Data], "Frame"], list[Data]]
 Run: TypeAlias = Callable[[Body, Sequence[Data]], list[Data]]
 
 _MAX_CALL_DEPTH = 32
@@ -29,15 +29,15 @@ class Frame:
     """The values and the attributes that a running body sees."""
 
     def __init__(
-        self, step: Step, values: dict[Value, Data], attrs: dict[str, Any], depth: int = 0
+        self, compute: Compute, values: dict[Value, Data], attrs: dict[str, Any], depth: int = 0
     ) -> None:
-        self._step, self._values, self._attrs, self._depth = step, values, attrs, depth
+        self._compute, self._values, self._attrs, self._depth = compute, values, attrs, depth
 
     def run(self, body: Body, arguments: Sequence[Data]) -> list[Data]:
         self._values.update(itertools.zip_longest(body.inputs, arguments))
         for op in body.ops:
             operands = [value and self._get(value) for value in op.inputs]
-            results = self._step(bound(op, self._attrs), operands, self)
+            results = self._compute(bound(op, self._attrs), operands, self)
             self._values.update(zip(op.results, results, strict=True))
         return [self._get(value) for value in body.outputs]
 
@@ -45,7 +45,7 @@ class Frame:
         assert op.callee
         if self._depth >= _MAX_CALL_DEPTH:
             raise Refusal("work", f"its calls are nested more than {_MAX_CALL_DEPTH} deep")
-        inner = Frame(self._step, {}, op.callee.defaults | op.attrs, self._depth + 1)
+        inner = Frame(self._compute, {}, op.callee.defaults | op.attrs, self._depth + 1)
         return inner.run(op.callee, arguments)
 
     def _get(self, value: Value) -> Data:

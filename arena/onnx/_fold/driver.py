@@ -16,7 +16,9 @@ from arena._graph.to_proto import to_proto
 from arena._host.files import Progress, StrPath
 from arena._host.folding import FoldPolicy, FoldReport, Judge, Left
 from arena._host.transaction import transaction
+from arena.onnx._fold.branches import defer_failures
 from arena.onnx._fold.evaluate import Evaluator
+from arena.onnx._fold.exactness import mark_exact_nodes
 from arena.onnx._fold.expression import Expression, expressions
 from arena.onnx._fold.fuse import fuse, would_fuse
 from arena.onnx._fold.merge import merge_constants
@@ -81,6 +83,7 @@ def fold_program(
     progress: Progress | None = None,
     *,
     inference: Inference | None = None,
+    inputs_were_fixed: bool = False,
     memo: Memo | None = None,
 ) -> FoldReport:
     """The fold as a pass. It may run between other passes, and more than once.
@@ -108,11 +111,13 @@ def fold_program(
         change.progress(total, total)
         change.commit(lambda: None)
 
-    after = program.node_counts = program.count_nodes()
-    report.folded = before - after
-    if report.folded:
+    report.folded = before - program.count_nodes()
+    if report.folded or inputs_were_fixed:
         for body in program.bodies():
             _withdraw_false_lengths(body, is_main=body is program.main)
+        defer_failures(program)
+    separate_interfaces(program)
+    after = program.node_counts = program.count_nodes()
     report.left = _left(program)
     report.nodes_after = after.total()
     report.bytes_after = program.bytes_read = program.stored_bytes()
@@ -121,6 +126,7 @@ def fold_program(
 
 def _run_passes(program: Program, evaluate: Evaluator, advance: Callable[[], None]) -> None:
     program.prune()
+    mark_exact_nodes(program, evaluate.judge.policy.force)
     for _ in range(_MAX_ROUNDS):
         for root in program.roots:
             Sweep(root, evaluate, advance).run()
@@ -138,7 +144,6 @@ def _run_passes(program: Program, evaluate: Evaluator, advance: Callable[[], Non
         fuse(body, program.ctx, evaluate.judge)
         merge_constants(body, only_small=True)
     program.prune()
-    separate_interfaces(program)
 
 
 def _withdraw_false_lengths(body: Body, *, is_main: bool) -> None:

@@ -31,13 +31,14 @@ from arena._graph.ir import Body, Op, Value
 from arena._graph.shapes import Facts, Inference
 from arena._host.folding import Judge, Refusal
 from arena.onnx._fold import arithmetic, control, cost, layout, libraries, reduction, rows, scratch
+from arena.onnx._fold.exactness import FEEDS_A_STEP, needs_onnxruntime
 from arena.onnx._fold.kernels import Kernel, kernel_for
 from arena.onnx._fold.limits import Meter, Recipes
-from arena.onnx._fold.questions import answer, is_finite
+from arena.onnx._fold.questions import answer, everywhere, is_finite
 
 Shapes = Sequence[tuple[int, ...]]
 
-# What the folder's own overheads are worth in steps, so that the limit bounds the time of a loop.
+# What the fold's own overheads are worth in steps, so that the limit bounds the time of a loop.
 _STEPS_PER_NODE = 1 << 17
 _STEPS_PER_LIBRARY_CALL = 1 << 21
 _STEPS_PER_KEPT_BYTE = 64
@@ -82,8 +83,8 @@ class Evaluator:
         operands = [value and values[value] for value in op.inputs]
         try:
             results = self._compute(op, operands, control.Frame(self._step, values, {}))
-        except MemoryError as error:
-            raise Refusal("memory", str(error) or "there is no memory for it") from None
+        except arena.BudgetExceededError as error:
+            raise Refusal("memory", str(error)) from None
         except _INVALID as error:
             if isinstance(error, arena.FormatError | arena.StaleBlobError):
                 raise
@@ -98,7 +99,8 @@ class Evaluator:
         """
         operands: list[Data] = [value and value.operand() for value in op.inputs]
         kernel = kernel_for(op, [value.dtype for value in op.inputs if value])
-        if kernel and len(op.outputs) == 1 and all(x is None or x.size for x in operands):
+        is_plain = len(op.outputs) == 1 and not _rounds_to_half(op, op.result.dtype)
+        if kernel and is_plain and all(x is None or x.size for x in operands):
             try:
                 y = kernel(*operands)
             except _INVALID:
@@ -156,7 +158,9 @@ class Evaluator:
     def _compute_tensors(self, op: Op, operands: Sequence[Data]) -> list[Data]:
         inferred = self.inference.infer(op, [None if x is None else _known(x) for x in operands])
         facts = [pair for value, pair in zip(op.outputs, inferred, strict=True) if value]
-        shapes: list[Any] = [s for _, s in facts if s is not None and frozenset not in map(type, s)]
+        if _rounds_to_half(op, facts[0][0]) and (op.kind == "Cast" or any(map(_is_half, operands))):
+            return self._compute_halves(op, operands, facts)
+        shapes: list[Any] = [s for _, s in facts if s is not None and {int} >= {*map(type, s)}]
         if len(shapes) < len(facts):
             self._check_unsized(op, facts)
         is_packed = op.kind in _RESHAPES and type(operands[0]) is Packed
@@ -191,6 +195,24 @@ class Evaluator:
             results = [self._read_if_small(x, operands) for x in results]
             self._check_finite(op, operands, results)
         return list(results)
+
+    def _compute_halves(
+        self, op: Op, operands: Sequence[Data], facts: Sequence[Facts]
+    ) -> list[Data]:
+        """onnxruntime computes float16 in float32, and may or may not round between two nodes."""
+        if op.kind == "Cast":
+            op = copy.copy(op)
+            op.attrs = op.attrs | {"to": int(Type.FLOAT)}
+        wide = [x.astype(np.float32) if _is_half(x) else x for x in operands]
+        results = self._compute_tensors(op, wide)
+        for index, (dtype, _) in enumerate(facts):
+            if dtype == Type.FLOAT16:
+                y = results[index]
+                self._meter.spell_out(bytes_of(y))
+                if not everywhere(lambda x: np.equal(x, x.astype("f2").astype("f4")), y):
+                    raise Refusal("undefined", FEEDS_A_STEP)
+                results[index] = y.astype(np.float16)
+        return results
 
     def _check_unsized(self, op: Op, facts: Sequence[Facts]) -> None:
         """Go on without knowing the size of a result only if the operands bound it."""
@@ -233,7 +255,8 @@ class Evaluator:
         steps = cost.steps(op, operands, shapes)
         is_inner = op.type != self._meter.operator
         self._meter.spend(steps + _STEPS_PER_LIBRARY_CALL * is_inner)
-        if nbytes > _MOST_WHOLE_BYTES and len(facts) == len(shapes) == 1:
+        is_divisible = len(facts) == len(shapes) == 1 and not needs_onnxruntime(op, [dtype])
+        if nbytes > _MOST_WHOLE_BYTES and is_divisible:
             cut = rows.cut_operands(op, operands, shapes[0])
             tensors = [(dtype, shapes[0]), *(describe(operands[index]) for index in cut)]
             if dtype and cut and all(_fits_a_blob(t) and 0 not in s for t, s in tensors):
@@ -346,6 +369,14 @@ def _as_called(op: Op, operands: Sequence[Data]) -> tuple[Op, Sequence[Data]]:
         op.rewrite("Cast", op.inputs[:1], **op.attrs, to=int(describe(operands[1])[0]))
         operands = operands[:1]
     return op, operands
+
+
+def _rounds_to_half(op: Op, result: Type | None) -> bool:
+    return op.must_be_exact and result == Type.FLOAT16 and op.kind not in layout.KERNELS
+
+
+def _is_half(x: Data) -> bool:
+    return x is not None and describe(x)[0] == Type.FLOAT16
 
 
 def _fits_a_blob(dtype: Type | None) -> bool:

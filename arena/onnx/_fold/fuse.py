@@ -11,6 +11,7 @@ from arena._graph.data import FLOATS, Array, Data, bytes_of, read, to_blob
 from arena._graph.ir import TINY, Body, Op, Value
 from arena._graph.shapes import broadcast
 from arena._host.folding import Judge, Refusal
+from arena.onnx._fold.exactness import FEEDS_A_STEP
 from arena.onnx._fold.opsets import can_hold, can_write
 from arena.onnx._fold.questions import answer, is_finite
 from arena.onnx._fold.rules import absorb_transposes
@@ -81,6 +82,8 @@ def _fused(op: Op, ctx: arena.Context, judge: Judge, originals: _Originals) -> b
     judge.check_operator(layer.type)
     if x.uses > 1:
         raise Refusal("shared", f"the result of {layer.type} {layer.name!r} has another use")
+    if op.must_be_exact:
+        raise Refusal("undefined", FEEDS_A_STEP)
     scale, shift = affine
     dtype = weight.data.dtype
     offset = shift
@@ -235,6 +238,8 @@ def _became_gemm(product: Op, op: Op, parameters: list[Value], judge: Judge) -> 
         return False
     if any(v.producer and v.producer.type == "DequantizeLinear" for v in product.reads):
         return False  # Runtimes know a quantised MatMul better than a quantised Gemm.
+    if op.must_be_exact:
+        raise Refusal("undefined", FEEDS_A_STEP)
     product.rewrite("Gemm", [*product.inputs, parameters[0]])
     absorb_transposes(product)
     _take_over(x, op.result)

@@ -1,14 +1,15 @@
-"""Finds the folder's own kernel for a node."""
+"""Finds arena's own kernel for a node."""
 
 from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 
 from arena._graph.data import Data, Type
 from arena._graph.ir import Op
 from arena.onnx._fold import arithmetic, layout, reduction
+from arena.onnx._fold.exactness import needs_onnxruntime
 from arena.onnx._fold.resize import resize
 
 Kernel = Callable[..., Data]
@@ -16,10 +17,10 @@ Kernel = Callable[..., Data]
 _COMPUTING = arithmetic.KERNELS | reduction.KERNELS | {"Resize": resize}
 
 
-def kernel_for(op: Op, dtypes: Iterable[Type | None]) -> Kernel | None:
+def kernel_for(op: Op, dtypes: Sequence[Type | None]) -> Kernel | None:
     """The kernel with the attributes bound, if it knows them all and these types of operand."""
     kernel = layout.KERNELS.get(op.kind)
-    if kernel is None and arithmetic.TYPES.issuperset(dtypes):
+    if kernel is None and arithmetic.TYPES.issuperset(dtypes) and not needs_onnxruntime(op, dtypes):
         kernel = _COMPUTING.get(op.kind)
     if kernel is None:
         return None

@@ -29,9 +29,11 @@ from arena._graph.data import (
     type_of,
 )
 from arena._graph.ir import Op
+from arena._graph.packing_ops import KERNELS as PACKING
 from arena._graph.schemas import schema_of
 from arena._host import one_node
 from arena._host.folding import Refusal
+from arena.onnx._fold.exactness import FEEDS_A_STEP, needs_onnxruntime
 from arena.onnx._fold.questions import everywhere
 
 _Feeds = dict[str, Array]
@@ -82,6 +84,11 @@ def compute(
         raise Refusal("unsupported", f"its attributes or strings are unusual: {error}") from None
     _check_defined(op, operands)
     runtime = _run_onnxruntime(op, node, feeds)
+    if runtime and op.must_be_exact and op.type in PACKING:
+        # A kernel sums in another order once it has packed a constant, which it may or may not do.
+        packed = _run_onnxruntime(op, node, feeds, as_constants=True)
+        if not (packed and all(map(np.array_equal, runtime, packed))):
+            raise Refusal("undefined", FEEDS_A_STEP)
     slow_steps = steps * slowness(op)
     is_cheap = steps <= _CHECKED_STEPS and slow_steps <= _CHECKED_REFERENCE_STEPS
     if runtime and not (is_cheap or _is_disputed(op, operands)):
@@ -98,8 +105,11 @@ def compute(
         return runtime
     if witness and not all(map(_agree, reference, witness)):
         raise Refusal("undefined", "onnxruntime and onnx.reference give different results")
-    # The reference is the more precise. But models round a range to indices, where that shows.
-    return runtime if runtime and op.type == "Range" else reference
+    if runtime and (op.must_be_exact or op.type == "Range"):
+        return runtime
+    if needs_onnxruntime(op, (type_of(x.dtype) for x in reference)):
+        raise Refusal("undefined", FEEDS_A_STEP)
+    return reference  # It is the more precise.
 
 
 def checked(op: Op, steps: int) -> Function:
@@ -133,7 +143,8 @@ def trusted_runtime(
     try:
         session = one_node.session(model)
         one_node.run(session, feeds)
-    except one_node.errors():
+    except one_node.errors() as error:
+        _raise_if_out_of_memory(error)
         return None
     digest = blake3(onnxruntime.__version__.encode() + model.SerializeToString())
     for index, x in enumerate(sample):
@@ -241,13 +252,22 @@ def _model(
     return one_node.model(node, inputs, opsets.items(), constants)
 
 
-def _run_onnxruntime(op: Op, node: onnx.NodeProto, feeds: _Feeds) -> list[Array] | None:
+def _raise_if_out_of_memory(error: Exception) -> None:
+    """That says nothing about the node. onnxruntime has no type of error for it."""
+    if "bad_alloc" in str(error) or "Failed to allocate" in str(error):
+        raise MemoryError(f"onnxruntime ran out of memory in a fold: {error}") from None
+
+
+def _run_onnxruntime(
+    op: Op, node: onnx.NodeProto, feeds: _Feeds, *, as_constants: bool = False
+) -> list[Array] | None:
     """None if it lacks the operator or a type."""
-    numbers = {name: x for name, x in feeds.items() if x.dtype != object}
-    strings = [onnx.numpy_helper.from_array(x, n) for n, x in feeds.items() if n not in numbers]
+    numbers = {name: x for name, x in feeds.items() if x.dtype != object and not as_constants}
+    stored = [onnx.numpy_helper.from_array(x, n) for n, x in feeds.items() if n not in numbers]
     try:
-        session = one_node.session(_model(op, node, numbers, strings))
-    except one_node.errors():
+        session = one_node.session(_model(op, node, numbers, stored))
+    except one_node.errors() as error:
+        _raise_if_out_of_memory(error)
         return None
     # An empty vector after the first operand only stands for an absent argument.
     is_empty = any(not x.size and (x.ndim > 1 or name == "i0") for name, x in feeds.items())
@@ -256,6 +276,7 @@ def _run_onnxruntime(op: Op, node: onnx.NodeProto, feeds: _Feeds) -> list[Array]
     try:
         return _arrays(one_node.run(session, numbers))
     except one_node.errors() as error:
+        _raise_if_out_of_memory(error)
         cause = str(error).rpartition("Status Message: ")[2].strip().partition("\n")[0]
         cause = re.sub(r"^/\S+:\d+ .*\) (const )?(\[with .*?\] )?", "", cause)  # Its C++ source.
         raise Refusal("undefined", f"onnxruntime fails on it: {cause}") from None
@@ -280,6 +301,8 @@ def _run_reference(op: Op, node: onnx.NodeProto, feeds: _Feeds) -> list[Array] |
         with warnings.catch_warnings(action="ignore"):
             copies = {name: x.copy() for name, x in feeds.items()}  # Some write to their inputs.
             results: Any = ReferenceEvaluator(_model(op, node, feeds)).run(None, copies)
+    except MemoryError:
+        raise
     except Exception:  # Whatever NumPy raises inside it.
         return None
     return _arrays(results)

@@ -11,7 +11,7 @@ from collections.abc import Callable, Hashable
 import numpy as np
 
 from arena._graph.attributes import attribute_key
-from arena._graph.data import Array, Type
+from arena._graph.data import FLOATS, Array, Type
 from arena._graph.ir import TINY, Body, Op, Reference, Value
 from arena._host.folding import Refusal
 from arena.onnx._fold.calls import annotate_call
@@ -117,6 +117,9 @@ class Sweep:
         first = self._ops.setdefault(key, op)
         if first is op or op.is_random or op.is_foreign or op.is_sharded or first.is_sharded:
             return False
+        if op.must_be_exact > first.must_be_exact and _may_be_float(first):
+            self._ops[key] = op  # The first may have been computed, or be fused, in another way.
+            return False
         pairs = [(a, b.current()) for a, b in zip(op.results, first.results, strict=True)]
         if not all(old.can_yield_to(new) for old, new in pairs):
             return False
@@ -201,3 +204,7 @@ class Sweep:
         self._body.absorb(branch)
         pairs = zip(branch.outputs, op.outputs, strict=True)
         return [*branch.ops, *(Op("Identity", [a], [b], op.opset) for a, b in pairs if b)]
+
+
+def _may_be_float(op: Op) -> bool:
+    return any(value.dtype in (None, *FLOATS) for value in op.results)

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import ast
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 import numpy as np
 
 from arena._graph.data import SMALL, Array, Memo, Type, read
 from arena._graph.ir import DeclaredShape, Value, declared_shape
+from arena._graph.names import defined
 from arena._graph.program import Program
 from arena._graph.shapes import Inference
 from arena._host.files import Progress
@@ -38,9 +39,17 @@ def specialize_program(
     of_inputs = {dim for value in program.main.inputs for dim in _dims_of(value) or ()}
     lengths = fix_inputs(program, options)
     inference = Inference(inputs_were_fixed=options.fixes_inputs)
-    report = fold_program(program, policy, progress, inference=inference, memo=memo)
+    report = fold_program(
+        program,
+        policy,
+        progress,
+        inference=inference,
+        inputs_were_fixed=options.fixes_inputs,
+        memo=memo,
+    )
     if options.fixes_inputs:
         _check_runs(program, inference, lengths)
+        _withdraw_names(program)
     promised = {name: length for name, length in options.dims.items() if name not in of_inputs}
     for output in program.main.outputs:
         _check_output(output, promised)
@@ -56,9 +65,7 @@ def fix_inputs(program: Program, options: Options) -> dict[str, int]:
     _check_names(program, inputs, options)
     arrays = {name: _converted(inputs[name], array) for name, array in options.values.items()}
     given = [*options.shapes.items(), *((name, array.shape) for name, array in arrays.items())]
-    lengths = dict(options.dims)
-    for name, shape in given:
-        _bind_shape(inputs[name], shape, lengths)
+    lengths = _named_lengths((inputs[name], shape) for name, shape in given) | dict(options.dims)
     shapes = dict(given)
     for name, value in inputs.items():
         if name in options.shapes and shapes[name] != options.shapes[name]:
@@ -124,19 +131,17 @@ def _converted(value: Value, array: Array) -> Array:
     )
 
 
-def _bind_shape(value: Value, shape: tuple[int, ...], lengths: dict[str, int]) -> None:
-    dims = _dims_of(value)
-    if not _admits(dims, shape):
-        raise ValueError(f"input {value.name!r} is {[*(dims or ())]}, and cannot be {[*shape]}")
-    for dim, length in zip(dims or (), shape, strict=False):
-        if (
-            isinstance(dim, str)
-            and dim not in _BLANKS
-            and lengths.setdefault(dim, length) != length
-        ):
-            raise ValueError(
-                f"{dim!r} is {lengths[dim]}, and cannot also be {length} in input {value.name!r}"
-            )
+def _named_lengths(given: Iterable[tuple[Value, tuple[int, ...]]]) -> dict[str, int]:
+    """The length of each name in these inputs, unless a tool gave the name to two lengths."""
+    found: dict[str, set[int]] = {}
+    for value, shape in given:
+        dims = _dims_of(value)
+        if not _admits(dims, shape):
+            raise ValueError(f"input {value.name!r} is {[*(dims or ())]}, and cannot be {[*shape]}")
+        for dim, length in zip(dims or (), shape, strict=False):
+            if isinstance(dim, str) and dim not in _BLANKS:
+                found.setdefault(dim, set()).add(length)
+    return {name: lengths.pop() for name, lengths in found.items() if len(lengths) == 1}
 
 
 def _admits(dims: DeclaredShape | None, shape: tuple[int, ...]) -> bool:
@@ -182,7 +187,8 @@ def _check_runs(program: Program, inference: Inference, lengths: Mapping[str, in
             given = ", ".join(f"{name}={length}" for name, length in lengths.items())
             raise ValueError(
                 f"the model cannot run with {given or 'these inputs'}: "
-                f"in {op.type} {op.name!r}, {cause}"
+                f"in {op.type} {op.name!r}, {cause}. "
+                "If two inputs share the name of a length by mistake, give the shapes of both."
             )
 
 
@@ -192,9 +198,20 @@ def _check_output(output: Value, promised: Mapping[str, int]) -> None:
             raise ValueError(f"{dim!r} is {length} in output {output.name!r}, not {promised[dim]}")
 
 
+def _withdraw_names(program: Program) -> None:
+    """Exporters name lengths carelessly, and onnxruntime shares a buffer on the word of a name."""
+    interface = {*program.main.inputs, *program.main.outputs}
+    for value in (value for body in program.bodies() for value in defined(body)):
+        if (dims := _dims_of(value)) and value not in interface:
+            value.declare(tuple(None if type(dim) is str else dim for dim in dims))
+
+
 def _declare_output(output: Value, lengths: Mapping[str, int]) -> None:
-    """What is proven comes first, since exporters name the lengths of outputs carelessly."""
-    dims, shape = _with_lengths(_dims_of(output), lengths), output.shape
+    """Only a proven length becomes a number. A name that was fixed proves nothing, and goes."""
+    dims, shape = _dims_of(output), output.shape
+    if dims:
+        pairs = zip(dims, _with_lengths(dims, lengths) or (), strict=True)
+        dims = tuple(dim if dim == fixed else None for dim, fixed in pairs)
     if shape is not None:
         if dims is None or len(dims) != len(shape):
             dims = (None,) * len(shape)

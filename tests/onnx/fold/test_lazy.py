@@ -145,7 +145,7 @@ def test_small_products_and_reductions_need_no_library(fold, monkeypatch):
         "y = Add(w, twin)",
         "p = MatMul(a, b)  y = Add(w, p)",
         "i = Cast<to=7>(w)  r = Mod(i, three)  y = Cast<to=1>(r)",
-        "h = Cast<to=10>(w)  s = Sign(h)  y = Cast<to=1>(s)",
+        "h = Cast<to=16>(w)  s = Sign(h)  y = Cast<to=1>(s)",
         "r = Reshape(w, groups)  y = ReduceMax(r, last)",
         "n = ReduceL2(w, last)  y = Div(w, n)",
         "p = Gemm(x, w)  y = Mul(p, huge)",

@@ -1,0 +1,106 @@
+"""Finds the nodes whose last bits matter, because a step function such as `Floor` comes after them.
+
+Two right implementations of `Log` differ in the last bit, and `Floor` makes a whole number of that.
+So such a node gives onnxruntime's bits or is left, and no rewrite may change how it rounds.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Collection, Iterable, Iterator
+
+from arena._graph.data import FLOATS, Type, is_float
+from arena._graph.ir import Body, Op, Value
+from arena._graph.program import Program
+from arena._graph.schemas import schema_of
+
+# The step functions that may give floats, each with the first operand in which it is one.
+_STEPS = {
+    **dict.fromkeys(["Ceil", "Floor", "Hardmax", "Mod", "OneHot", "Range", "Round", "Sign"], 0),
+    **dict.fromkeys(["Shrink", "ThresholdedRelu", "Unique"], 0),
+    **dict.fromkeys(["GridSample", "MaxRoiPool", "Resize", "RoiAlign", "Upsample"], 1),
+    **dict.fromkeys(["DynamicQuantizeLSTM", "DynamicQuantizeMatMul", "MoE", "QMoE"], 0),
+}
+# No rounding of their operands shows in their results.
+_BLIND = frozenset({"EyeLike", "IsInf", "IsNaN", "Shape", "Size"})
+
+# IEEE 754 leaves these one answer. onnxruntime may approximate a root or a reciprocal.
+_CORRECTLY_ROUNDED = frozenset(
+    {"Abs", "Add", "Cast", "Ceil", "Clip", "Div", "Floor", "Max", "Min", "Mod", "Mul", "Neg"}
+    | {"Equal", "Greater", "GreaterOrEqual", "IsNaN", "Less", "LessOrEqual"}
+    | {"ReduceMax", "ReduceMin", "Relu", "Round", "Sign", "Sub", "Where"}
+)
+
+FEEDS_A_STEP = "a step function such as Floor or ArgMax depends on how it rounds"
+
+
+def needs_onnxruntime(op: Op, dtypes: Iterable[Type | None]) -> bool:
+    """Whether only onnxruntime may compute a node that does arithmetic on these types."""
+    return op.must_be_exact and op.kind not in _CORRECTLY_ROUNDED and any(map(is_float, dtypes))
+
+
+def mark_exact_nodes(program: Program, forced: Collection[str]) -> None:
+    """Set `Op.must_be_exact`, in linear time. Needs the counts of uses, but no inferred type."""
+    owners: dict[Body, list[Op]] = {}
+    to_do: list[Value | None] = []
+    for body in program.bodies():
+        for op in body.ops:
+            op.must_be_exact = False
+            for inner in op.inner_bodies:
+                owners.setdefault(inner, []).append(op)
+            if (first := _first_stepped_operand(op)) is not None:
+                to_do += op.inputs[first:]
+    seen = set()
+    while to_do:
+        value = to_do.pop()
+        if value is None or value.data is not None or value in seen:
+            continue
+        seen.add(value)
+        if producer := value.producer:
+            producer.must_be_exact = producer.type not in forced
+            to_do += _sources_of_result(producer, producer.outputs.index(value))
+        elif value in value.body.inputs:
+            for owner in owners.get(value.body, ()):
+                to_do += _sources_of_argument(owner, value.body, value.body.inputs.index(value))
+
+
+def _first_stepped_operand(op: Op) -> int | None:
+    if op.callee or op.type in _BLIND:
+        return None
+    if op.type == "Cast":
+        return None if op.attrs.get("to") in FLOATS else 0
+    if op.type == "CastLike":
+        return None if op.reads and op.reads[-1].dtype in FLOATS else 0
+    if op.domain == "ai.onnx.ml":
+        return 0
+    if op.is_unknown and any(value.dtype not in (None, *FLOATS) for value in op.results):
+        return 0
+    for index in _discrete_outputs(op.type, op.domain, op.opset):
+        if any(value and value.uses for value in op.outputs[index : index + 1]):
+            return 0
+    return _STEPS.get(op.type)
+
+
+@functools.lru_cache(maxsize=4096)
+def _discrete_outputs(kind: str, domain: str, opset: int) -> list[int]:
+    """Those that are never floats: flags, indices and quantised numbers."""
+    outputs = schema.outputs if (schema := schema_of(kind, domain, opset)) else []
+    return [i for i, each in enumerate(outputs) if not any("(float)" in t for t in each.types)]
+
+
+def _sources_of_result(op: Op, index: int) -> Iterator[Value | None]:
+    if op.callee:
+        yield from op.callee.outputs[index : index + 1]
+    elif op.type not in _BLIND:
+        yield from op.inputs[:1] if op.type == "CastLike" else op.inputs
+    for body in op.bodies:
+        extra = len(body.outputs) - len(op.outputs)  # A loop's body gives its condition first.
+        yield from body.outputs if op.is_unknown else body.outputs[index + extra :][:1]
+
+
+def _sources_of_argument(op: Op, body: Body, index: int) -> list[Value | None]:
+    if op.callee:
+        return op.inputs[index : index + 1]
+    if op.type == "Loop":
+        return [op.input(index), *body.outputs[:index][-1:]]
+    return [*op.inputs, *body.outputs]
