@@ -6,6 +6,7 @@ Rules go by `Op.kind`, so they never meet a definition that is newer than they a
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
@@ -203,7 +204,11 @@ def _conv(op: Op, x: Value, constant: Constant) -> Value | None:
     pad = _made_by(x, "Pad")
     if not pad or pad.input(3) or op.attrs.get("auto_pad", "NOTSET") != "NOTSET":
         return None
-    if op.must_be_exact or 0 in (pad.reads[0].shape or ()):
+    if 0 in (pad.reads[0].shape or ()):
+        return None
+    # Without padding, onnxruntime may sum in another order over one channel or one pixel.
+    filters = op.reads[1].static_shape or (1, 1)
+    if op.must_be_exact and 1 in (math.prod(filters[1:2]), math.prod(filters[2:])):
         return None
     pads: Any = pad.attrs.get("pads") or entries(pad.input(1)) or [None]
     fill, rank = pad.input(2), len(pads) // 2

@@ -122,6 +122,14 @@ def test_no_fusion_changes_what_a_step_reads(fold):
     assert "Mul" not in fold(network(only_the_shape)).ops
 
 
+@pytest.mark.parametrize("filters", [(8, 64, 3, 3), (96, 40, 1, 5), (8, 300, 1, 1), (4, 1, 3, 11)])
+def test_padding_joins_a_convolution_only_where_its_sums_stay(fold, filters):
+    nodes = "p = Pad(x, pads)  c = Conv(p, w)  y = Floor(c)"
+    text = f"(float[1,{filters[1]},9,9] x) => (float[A,B,C,D] c, float[A,B,C,D] y) {{ {nodes} }}"
+    folded = folded_exactly(fold, model(text, w=normal(*filters), pads=[0, 0, 1, 1] * 2))
+    assert ("Pad" in folded.ops) == (filters[1] in (1, 300))
+
+
 @pytest.mark.parametrize("call", ["session", "run"])
 @pytest.mark.parametrize("error", [MemoryError(), RuntimeError("Exception: std::bad_alloc")])
 def test_a_lack_of_memory_is_raised_and_leaves_no_verdict(fold, monkeypatch, call, error):

@@ -50,7 +50,7 @@ def first_step(proto):
     "later",
     [
         "p = Add(x, cache)",
-        "p = Concat<axis=2>(x, cache)",
+        "g = Unsqueeze(gain, one)  p = Concat<axis=2>(x, g)",
         "g = Gather<axis=1>(cache, first)  p = Unsqueeze(g, one)",
         'p = Einsum<equation="abc,abc->abc">(x, cache)',
         "s = Shape(cache)  z = ConstantOfShape(s)  p = Add(z, gain)",
