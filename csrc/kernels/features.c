@@ -14,9 +14,9 @@ static void read_features(uint64_t *words) {
         words[0] |= (uint64_t)(a & 0x600e6) << 32;
     }
     if (!__get_cpuid_count(7, 0, &a, &b, &c, &d)) return;
-    words[1] = b & 0xdc230020;                    /* AVX2, and the first parts of AVX-512 */
-    words[1] |= (uint64_t)(c & 0x5942) << 32;     /* VBMI, VBMI2, GFNI, VNNI, BITALG, POPCNT */
-    words[2] = d & 0x03c00000;                    /* AMX, and AVX-512 on float16 */
+    words[1] = b & 0xdc230020;                /* AVX2, and the first parts of AVX-512 */
+    words[1] |= (uint64_t)(c & 0x5942) << 32; /* VBMI, VBMI2, GFNI, VNNI, BITALG, POPCNT */
+    words[2] = d & 0x03c00000;                /* AMX, and AVX-512 on float16 */
     if (a >= 1 && __get_cpuid_count(7, 1, &a, &b, &c, &d))
         words[3] = (a & 0xa00030) | (uint64_t)(d & 0x80430) << 32; /* bfloat16, later VNNI, AVX10 */
 }

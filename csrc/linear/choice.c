@@ -8,7 +8,13 @@
 static const Instructions *_Atomic chosen;
 
 static const Instructions *available(int index) {
-    const Instructions *all[] = {instructions_reference()};
+    const Instructions *all[] = {
+#if defined __x86_64__
+        instructions_avx512(), instructions_avx2(),
+#elif defined __aarch64__
+        instructions_neon_dot(), instructions_neon(),
+#endif
+        instructions_reference()};
     for (size_t i = 0; i < sizeof all / sizeof *all; i++)
         if (all[i] && index-- == 0) return all[i];
     return NULL;

@@ -47,7 +47,8 @@ static void gather_task(void *argument, size_t task) {
     const arena_gather *gather = argument;
     const arena_matrix *matrix = &gather->matrix;
     const int64_t rows = rows_in_a_task(gather), inputs = matrix->inputs;
-    for (int64_t i = (int64_t)task * rows; i < least(((int64_t)task + 1) * rows, gather->count); i++) {
+    for (int64_t i = (int64_t)task * rows; i < least(((int64_t)task + 1) * rows, gather->count);
+         i++) {
         const int64_t index = index_at(gather, i);
         const int64_t output = index < 0 ? index + matrix->outputs : index;
         if (gather->format == ARENA_FLOAT32) {

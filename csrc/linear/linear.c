@@ -7,7 +7,6 @@
 #include "linear/scalars.h"
 
 enum {
-    LINE = 64,
     BAND_ROWS = 43 * TILE_ROWS,
     SLAB_ROWS = 4 * BAND_ROWS, /* prepared at a time, which bounds the scratch memory */
     ROUNDED_RUN = 2048,
@@ -15,12 +14,18 @@ enum {
     /* Less work than this is done sooner than another thread hears of it. */
     WEIGHTS_FOR_A_THREAD = 1 << 16,
     INPUTS_FOR_A_THREAD = 1 << 14,
+    /* A thread starts with weights that nobody has asked memory for, so it takes no fewer. */
+    WEIGHTS_AT_A_TIME = 1 << 21,
+    NEAR_AHEAD = 4096,
 };
 
 /* The memory of one thread. */
 typedef struct {
     float *sums;     /* [band_rows, STRIP] */
     float *unpacked; /* [PANELS, ARENA_RUN, ARENA_PANEL] */
+    /* The weights to ask for during the piece, and how many bytes of them. */
+    const char *ahead;
+    int64_t ahead_bytes;
 } Workspace;
 
 typedef struct {
@@ -31,7 +36,7 @@ typedef struct {
     const float *x;
     float *widened, *projected;
     Rounded rounded;
-    int64_t workers, preparers, band_rows, strips, pieces;
+    int64_t workers, preparers, band_rows, strips, pieces, least_pieces;
     char *workspaces;
     size_t workspace_size;
     _Alignas(LINE) _Atomic int64_t next_piece;
@@ -88,7 +93,8 @@ static void prepare_rows(void *argument, size_t task) {
             job->steps->widen((const uint16_t *)linear->x + at, inputs, job->widened + at);
         if (job->rounds) job->steps->round_row(job->x + at, inputs, &job->rounded, row);
         if (rank)
-            job->steps->project(job->x + at, linear->down, inputs, rank, job->projected + row * rank);
+            job->steps->project(job->x + at, linear->down, inputs, rank,
+                                job->projected + row * rank);
     }
 }
 
@@ -118,40 +124,49 @@ static Strip strip_of_matrix(const Job *job, int64_t column, int64_t columns) {
     return strip;
 }
 
-/* Runs `multiply` over a band of any height, in tiles of about equal height. */
-static void multiply_band(void (*multiply)(const Tile *), Tile band, int64_t ahead_bytes) {
-    const int tiles = (band.rows + TILE_ROWS - 1) / TILE_ROWS;
-    Tile tile = band;
-    tile.ahead.step = parts_of(band.ahead.step, tiles);
-    for (int i = 0, done = 0; i < tiles; i++, done += tile.rows) {
-        tile.rows = band.rows / tiles + (i < band.rows % tiles);
-        tile.x = band.x + done * band.x_pitch;
-        tile.row = band.row + done;
-        tile.sums = band.sums + done * STRIP;
-        tile.ahead.offset = band.ahead.offset + ahead_bytes * i / tiles;
+/* Runs `multiply` over a band of any height, in tiles of about equal height. Together they ask for
+ * `ahead_bytes`, while each reads `lines` rows of every panel. */
+static void multiply_band(void (*multiply)(const Tile *), const Tile *band, int64_t lines,
+                          int64_t ahead_bytes) {
+    const int tiles = (band->rows + TILE_ROWS - 1) / TILE_ROWS;
+    const int height = band->rows / tiles, taller = band->rows % tiles;
+    const int64_t share = ahead_bytes / tiles;
+    Tile tile = *band;
+    tile.ahead_step = parts_of(share, lines * band->strip->panels);
+    for (int i = 0; i < tiles; i++) {
+        tile.rows = height + (i < taller);
         multiply(&tile);
+        tile.x += tile.rows * tile.x_pitch, tile.row += tile.rows, tile.sums += tile.rows * STRIP;
+        tile.ahead += share;
     }
 }
 
 /* sums = x W */
-static void multiply_matrix(const Job *job, const Workspace *workspace, Tile band, int64_t column,
+static void multiply_rounded(const Job *job, const Workspace *workspace, Tile band) {
+    const int64_t inputs = job->rounded.inputs, bits = bits_of(band.strip->format);
+    const int64_t run = band.rows > TILE_ROWS ? ROUNDED_RUN : inputs;
+    const int64_t ahead_per_input = workspace->ahead_bytes / inputs;
+    for (; band.first < inputs; band.first += run, band.adds = true) {
+        band.count = least(run, inputs - band.first);
+        band.ahead = workspace->ahead + band.first * ahead_per_input;
+        multiply_band(job->steps->multiply_rounded, &band, band.count * bits / 32,
+                      band.count * ahead_per_input);
+    }
+    job->steps->add_outliers(&band);
+}
+
+static void multiply_floats(const Job *job, const Workspace *workspace, Tile band,
                             int64_t columns) {
     const arena_matrix *matrix = &job->linear.matrix;
-    const Strip stored = strip_of_matrix(job, column, columns);
+    const Strip *stored = band.strip;
     const Strip unpacked = strip_of_floats(workspace->unpacked, columns, PANEL_FLOATS, ARENA_PANEL);
-    const int64_t inputs = job->rounds ? job->rounded.inputs : matrix->inputs;
-    const int64_t run = job->rounds ? ROUNDED_RUN : ARENA_RUN;
-    const int64_t input_bytes = ARENA_PANEL * bits_of(matrix->format) / 8;
     const bool is_narrow = matrix->outputs < ARENA_PANEL;
-    const bool unpacks = !job->rounds && matrix->format != ARENA_FLOAT32 && band.rows > 2 * TILE_ROWS;
-    const float *x = band.x;
-
-    if (!inputs) memset(band.sums, 0, (size_t)band.rows * STRIP * sizeof(float));
-    for (int64_t first = 0; first < inputs; first += run) {
-        band.strip = &stored, band.first = first, band.count = least(run, inputs - first);
-        band.x = x + first, band.adds = first > 0;
-        const int64_t next_strip = PANELS * job->sizes.values - first * input_bytes;
-        band.ahead = (Ahead){first + run < inputs ? run * input_bytes : next_strip, stored.pitch};
+    const bool unpacks = matrix->format != ARENA_FLOAT32 && band.rows > PACKED_ROWS;
+    const int64_t ahead_per_input = workspace->ahead_bytes / matrix->inputs;
+    for (int64_t first = 0; first < matrix->inputs; first += ARENA_RUN) {
+        band.strip = stored, band.first = first;
+        band.count = least(ARENA_RUN, matrix->inputs - first);
+        band.ahead = workspace->ahead + first * ahead_per_input;
         if (is_narrow) {
             memset(workspace->unpacked, 0, (size_t)band.count * ARENA_PANEL * sizeof(float));
             for (int64_t i = 0; i < columns; i++)
@@ -159,12 +174,10 @@ static void multiply_matrix(const Job *job, const Workspace *workspace, Tile ban
         } else if (unpacks) {
             job->steps->unpack(&band, workspace->unpacked);
         }
-        if (is_narrow || unpacks) band.strip = &unpacked, band.first = 0, band.ahead = (Ahead){0};
-        multiply_band(job->rounds ? job->steps->multiply_rounded : job->steps->multiply, band,
-                      band.ahead.step ? band.count * input_bytes : 0);
+        if (is_narrow || unpacks) band.strip = &unpacked, band.first = 0;
+        multiply_band(job->steps->multiply, &band, band.count, band.count * ahead_per_input);
+        band.x += band.count, band.adds = true;
     }
-    band.x = x;
-    if (job->rounds && inputs) job->steps->add_outliers(&band);
 }
 
 /* sums += (x down^T) up */
@@ -183,7 +196,8 @@ static void add_low_rank(const Job *job, const Workspace *workspace, Tile band, 
                        (size_t)columns * sizeof(float));
             strip = strip_of_floats(workspace->unpacked, columns, ARENA_PANEL, STRIP);
         }
-        multiply_band(job->steps->multiply, band, 0);
+        band.ahead = (const char *)band.sums;
+        multiply_band(job->steps->multiply, &band, band.count, 0);
     }
 }
 
@@ -203,11 +217,45 @@ static void finish(const Job *job, const Tile *band, int64_t column, int64_t col
         &(Results){band->sums, factors, bias, band->rows, columns, linear->format, y, y_pitch});
 }
 
+static void prefetch(const void *from, int64_t size) {
+    for (int64_t at = 0; at < size; at += LINE) __builtin_prefetch((const char *)from + at, 0, 2);
+}
+
+/* Memory is fastest when it is asked in order. So while one strip's panels are read side by side,
+ * the next strip is asked for from its start to its end. */
+static void look_ahead(const Job *job, Workspace *workspace, int64_t strip, bool is_first,
+                       bool is_last) {
+    const arena_matrix *matrix = &job->linear.matrix;
+    const int64_t panels = parts_of(matrix->outputs, ARENA_PANEL), next = (strip + 1) % job->strips;
+    const int64_t own = least(PANELS, panels - strip * PANELS);
+    const int64_t later = is_last ? 0 : least(PANELS, panels - next * PANELS);
+    const char *values = matrix->values;
+    if (has_codes(matrix->format)) {
+        const char *scales = matrix->scales;
+        if (is_first)
+            prefetch(scales + strip * PANELS * job->sizes.scales, own * job->sizes.scales);
+        prefetch(scales + next * PANELS * job->sizes.scales, later * job->sizes.scales);
+    }
+    if (job->rounds && job->linear.rows == 1) { /* it reads in order itself */
+        workspace->ahead = values + strip * PANELS * job->sizes.values + NEAR_AHEAD;
+        workspace->ahead_bytes = own * job->sizes.values;
+        if (is_first) prefetch(workspace->ahead - NEAR_AHEAD, NEAR_AHEAD);
+        return;
+    }
+    if (is_first)
+        prefetch(values + strip * PANELS * job->sizes.values,
+                 least(own * job->sizes.values, 1 << 18));
+    workspace->ahead = later ? values + next * PANELS * job->sizes.values : (char *)workspace->sums;
+    workspace->ahead_bytes = later * job->sizes.values;
+}
+
 static void compute_piece(const Job *job, const Workspace *workspace, int64_t piece) {
     const arena_matrix *matrix = &job->linear.matrix;
     const int64_t row = piece / job->strips * job->band_rows, column = piece % job->strips * STRIP;
     const int64_t columns = least(STRIP, matrix->outputs - column);
+    const Strip strip = strip_of_matrix(job, column, columns);
     const Tile band = {
+        .strip = &strip,
         .rows = (int)least(job->band_rows, job->linear.rows - row),
         .x = job->x + row * matrix->inputs,
         .x_pitch = matrix->inputs,
@@ -215,7 +263,12 @@ static void compute_piece(const Job *job, const Workspace *workspace, int64_t pi
         .row = row,
         .sums = workspace->sums,
     };
-    multiply_matrix(job, workspace, band, column, columns);
+    if (!matrix->inputs)
+        memset(band.sums, 0, (size_t)band.rows * STRIP * sizeof(float));
+    else if (job->rounds)
+        multiply_rounded(job, workspace, band);
+    else
+        multiply_floats(job, workspace, band, columns);
     add_low_rank(job, workspace, band, column, columns);
     finish(job, &band, column, columns);
 }
@@ -225,11 +278,17 @@ static void compute_piece(const Job *job, const Workspace *workspace, int64_t pi
 static void compute_pieces(void *argument, size_t worker) {
     Job *job = argument;
     float *memory = (float *)(job->workspaces + worker * job->workspace_size);
-    const Workspace workspace = {.unpacked = memory, .sums = memory + PANELS * PANEL_FLOATS};
+    Workspace workspace = {.unpacked = memory, .sums = memory + PANELS * PANEL_FLOATS};
     for (int64_t first = job->next_piece; first < job->pieces;) {
-        const int64_t end = first + parts_of(job->pieces - first, 2 * job->workers - 1);
+        const int64_t share = parts_of(job->pieces - first, 2 * job->workers - 1);
+        const int64_t end =
+            least(job->pieces, first + (share > job->least_pieces ? share : job->least_pieces));
         if (!atomic_compare_exchange_weak(&job->next_piece, &first, end)) continue;
-        while (first < end) compute_piece(job, &workspace, first++);
+        for (int64_t piece = first; piece < end; piece++) {
+            look_ahead(job, &workspace, piece % job->strips, piece == first, piece == end - 1);
+            compute_piece(job, &workspace, piece);
+        }
+        first = job->next_piece;
     }
 }
 
@@ -249,7 +308,8 @@ void arena_linear_run(const arena_linear *linear, const arena_threads *threads, 
         job.linear.y = (char *)linear->y + row * outputs * item;
         job.x = linear->format == ARENA_FLOAT32 ? job.linear.x : job.widened;
         if (job.rounds || linear->rank || linear->format != ARENA_FLOAT32) {
-            job.preparers = workers_for(threads, (double)(rows * inputs) / INPUTS_FOR_A_THREAD, rows);
+            job.preparers =
+                workers_for(threads, (double)(rows * inputs) / INPUTS_FOR_A_THREAD, rows);
             run_tasks(threads, prepare_rows, &job, job.preparers);
         }
         /* With few strips, only more bands give every thread work. */
@@ -257,6 +317,8 @@ void arena_linear_run(const arena_linear *linear, const arena_threads *threads, 
         if (bands * job.strips < job.workers) bands = parts_of(job.workers, job.strips);
         job.band_rows = least(rows, parts_of(parts_of(rows, bands), TILE_ROWS) * TILE_ROWS);
         job.pieces = parts_of(rows, job.band_rows) * job.strips;
+        job.least_pieces = least(parts_of(job.pieces, job.workers),
+                                 WEIGHTS_AT_A_TIME / (job.band_rows * STRIP * inputs + 1));
         job.next_piece = 0;
         run_tasks(threads, compute_pieces, &job, job.workers);
     }

@@ -13,7 +13,13 @@ enum {
     ARENA_RUN = 256,  /* the inputs in one chain of fused multiply-adds */
 };
 
-typedef enum { ARENA_FLOAT32, ARENA_BFLOAT16, ARENA_FLOAT16, ARENA_UINT8, ARENA_UINT4 } arena_format;
+typedef enum {
+    ARENA_FLOAT32,
+    ARENA_BFLOAT16,
+    ARENA_FLOAT16,
+    ARENA_UINT8,
+    ARENA_UINT4
+} arena_format;
 
 /* With W = min(outputs, ARENA_PANEL), P = ceil(outputs / W) and B = ceil(inputs / block): */
 typedef struct {

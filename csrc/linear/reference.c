@@ -70,16 +70,16 @@ static void round_row(const float *x, int64_t inputs, const Rounded *rounded, in
     int32_t *outliers = rounded->outliers + row * outlier_pitch(rounded);
     outliers[0] = 0;
     for (int64_t first = 0; first < rounded->inputs; first += size) {
-        uint32_t largest = SMALLEST_NORMAL;
+        uint32_t largest = 0;
         for (int64_t k = first; k < first + size; k++) {
             const uint32_t magnitude = magnitude_at(x, inputs, k);
             if (magnitude < limit && magnitude > largest) largest = magnitude;
             if (magnitude >= limit && level < INFINITE) outliers[++outliers[0]] = (int32_t)k;
         }
-        Group group = {level < INFINITE ? float_of_bits(largest) / 127 : NAN, 0};
+        Group group = {level < INFINITE ? float_of_bits(largest) * (1.0f / 127) : NAN, 0};
         for (int64_t k = first; k < first + size; k++) {
             const float value = k < inputs && magnitude_at(x, inputs, k) < limit ? x[k] : 0;
-            const int8_t code = (int8_t)rintf(value / float_of_bits(largest) * 127);
+            const int8_t code = (int8_t)rintf(value * codes_per_unit(float_of_bits(largest)));
             rounded->codes[row * rounded->inputs + place_of_code(rounded, k)] = code;
             group.sum += code;
         }
@@ -144,9 +144,6 @@ static void finish(const Results *results) {
 }
 
 const Instructions *instructions_reference(void) {
-    static const Instructions reference = {
-        "reference", multiply, multiply_rounded, add_outliers, unpack,
-        round_row,   project,  widen,            finish,
-    };
+    static const Instructions reference = INSTRUCTIONS("reference");
     return &reference;
 }

@@ -54,6 +54,11 @@ static inline void set_float(arena_format format, void *items, int64_t index, fl
         ((uint16_t *)items)[index] = half_of_float(value);
 }
 
+/* For a group whose largest magnitude is `range`. The floor keeps it finite. */
+static inline float codes_per_unit(float range) {
+    return 127 / (range > 0x1p-120f ? range : 0x1p-120f);
+}
+
 /* Of one output in a panel that is `width` wide. */
 static inline int code_at(int bits, const void *panel, int64_t width, int64_t lane, int64_t input) {
     const uint64_t bit = (uint64_t)input * (uint64_t)bits;

@@ -7,9 +7,11 @@
 #include "linear/linear.h"
 
 enum {
+    LINE = 64,
     PANELS = 4,                   /* in a strip */
     STRIP = PANELS * ARENA_PANEL, /* its outputs */
     TILE_ROWS = 6,
+    PACKED_ROWS = 2, /* the most that `multiply` takes with weights other than float32 */
     GROUP = 32,      /* the most inputs that are rounded with one scale */
     OUTLIER_BITS = 3 /* see `round_row` in reference.c */
 };
@@ -39,13 +41,6 @@ typedef struct {
     int32_t *outliers; /* in each row their number, then the inputs that have them */
 } Rounded;
 
-/* The weights that are needed next. A tile asks for `step` bytes of each panel's for every row of
- * the panel that it reads itself, so that memory works while the tile computes. */
-typedef struct {
-    int64_t offset; /* from the tile's own first weights */
-    int64_t step;
-} Ahead;
-
 typedef struct {
     const Strip *strip;
     int64_t first, count; /* the inputs. For codes, `first` starts a block. */
@@ -56,7 +51,10 @@ typedef struct {
     int64_t row; /* the first of `rounded` */
     float *sums; /* [rows, STRIP], aligned to 64 bytes */
     bool adds;   /* to `sums`, rather than replacing them */
-    Ahead ahead;
+    /* Weights that are needed later, so that memory works while the tile computes. It asks for them
+     * in order, `ahead_step` bytes for each row of a panel that it reads itself. */
+    const char *ahead;
+    int64_t ahead_step;
 } Tile;
 
 /* The last step: y = sums * factors + bias. */
@@ -73,7 +71,8 @@ typedef struct {
     void (*multiply)(const Tile *tile);
     void (*multiply_rounded)(const Tile *tile);
     void (*add_outliers)(const Tile *tile); /* to any number of rows, for all inputs from 0 */
-    /* Writes the tile's weights as floats [PANELS, ARENA_RUN, ARENA_PANEL], aligned to 64 bytes. */
+    /* Writes weights other than float32 as floats [PANELS, ARENA_RUN, ARENA_PANEL], aligned to 64
+     * bytes. */
     void (*unpack)(const Tile *tile, float *to);
     void (*round_row)(const float *x, int64_t inputs, const Rounded *rounded, int64_t row);
     /* to = x down^T, for one row */
@@ -82,8 +81,11 @@ typedef struct {
     void (*finish)(const Results *results);
 } Instructions;
 
+#define INSTRUCTIONS(name)                                                                         \
+    {name, multiply, multiply_rounded, add_outliers, unpack, round_row, project, widen, finish}
+
 INTERNAL const Instructions *instructions_in_use(void);
-/* NULL where the build or the CPU lacks them. */
+/* Each exists only on its architecture, and gives NULL where the CPU lacks the instructions. */
 INTERNAL const Instructions *instructions_avx512(void);
 INTERNAL const Instructions *instructions_avx2(void);
 INTERNAL const Instructions *instructions_neon_dot(void);
@@ -107,7 +109,10 @@ static inline bool has_codes(arena_format format) {
 }
 
 static inline int bits_of(arena_format format) {
-    return format == ARENA_FLOAT32 ? 32 : format == ARENA_UINT8 ? 8 : format == ARENA_UINT4 ? 4 : 16;
+    return format == ARENA_FLOAT32 ? 32
+           : format == ARENA_UINT8 ? 8
+           : format == ARENA_UINT4 ? 4
+                                   : 16;
 }
 
 /* The length of a row of `Rounded.outliers`. */

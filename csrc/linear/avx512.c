@@ -1,0 +1,104 @@
+/* AVX-512 with VNNI: Intel's servers from Cascade Lake on, and AMD from Zen 4 on. */
+#include "linear/scalars.h"
+
+#ifdef __x86_64__
+#include <immintrin.h>
+
+#define STEP                                                                                       \
+    static __attribute__((target("avx512f,avx512bw,avx512dq,avx512vl,avx512vnni,fma,popcnt")))
+#define INLINE STEP inline __attribute__((always_inline))
+
+enum { LANES = 16 };
+typedef float Floats __attribute__((vector_size(64)));
+typedef int32_t Ints __attribute__((vector_size(64)));
+typedef Ints Weights;
+
+INLINE int float_vectors(int rows) {
+    return (void)rows, 4;
+}
+
+INLINE int rounded_vectors(int rows) {
+    return (void)rows, 4;
+}
+
+INLINE Floats fused(Floats a, Floats b, Floats sum) {
+    return _mm512_fmadd_ps(a, b, sum);
+}
+
+INLINE Floats load_halves(const void *from) {
+    return _mm512_cvtph_ps(_mm256_loadu_si256(from));
+}
+
+INLINE Floats load_bfloats(const void *from) {
+    return (Floats)_mm512_slli_epi32(_mm512_cvtepu16_epi32(_mm256_loadu_si256(from)), 16);
+}
+
+INLINE Ints load_bytes(const void *from) {
+    return (Ints)_mm512_cvtepu8_epi32(_mm_loadu_si128(from));
+}
+
+INLINE void store_halves(void *to, Floats values) {
+    _mm256_storeu_si256(to, _mm512_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
+}
+
+INLINE void store_codes(void *to, const Ints *sixteen, bool is_split) {
+    const __m128i split = _mm_setr_epi8(0, 2, 4, 6, 1, 3, 5, 7, 8, 10, 12, 14, 9, 11, 13, 15);
+    const __m128i bytes = _mm512_cvtepi32_epi8((__m512i)*sixteen);
+    _mm_storeu_si128(to, is_split ? _mm_shuffle_epi8(bytes, split) : bytes);
+}
+
+INLINE float add_in_halves(Floats values) {
+    const __m256 eight = _mm512_castps512_ps256(values) + _mm512_extractf32x8_ps(values, 1);
+    __m128 four = _mm256_castps256_ps128(eight) + _mm256_extractf128_ps(eight, 1);
+    four += _mm_movehl_ps(four, four);
+    return four[0] + four[1];
+}
+
+INLINE Ints nearest_ints(Floats values) {
+    return (Ints)_mm512_cvtps_epi32(values);
+}
+
+INLINE Ints larger(Ints a, Ints b) {
+    return (Ints)_mm512_max_epi32((__m512i)a, (__m512i)b);
+}
+
+INLINE int32_t largest_lane(Ints values) {
+    return _mm512_reduce_max_epi32((__m512i)values);
+}
+
+INLINE int32_t sum_of_lanes(Ints values) {
+    return _mm512_reduce_add_epi32((__m512i)values);
+}
+
+INLINE uint32_t lanes_above(Ints values, int32_t limit) {
+    return _mm512_cmpgt_epi32_mask((__m512i)values, _mm512_set1_epi32(limit));
+}
+
+INLINE int centre(int bits) {
+    return (void)bits, 0;
+}
+
+INLINE Weights as_weights(int bits, Ints codes) {
+    return (void)bits, codes;
+}
+
+/* With the intrinsic, GCC 12 copies each sum to another register and back. */
+INLINE Ints add_dots(int bits, Ints sums, Weights weights, Ints four) {
+    __asm__("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(weights), "v"(four));
+    return (void)bits, sums;
+}
+
+INLINE Ints whole_dots(int bits, Ints sums) {
+    return (void)bits, sums;
+}
+
+#include "linear/vector_rounded.h"
+
+const Instructions *instructions_avx512(void) {
+    static const Instructions avx512 = INSTRUCTIONS("avx512");
+    const bool is_there =
+        __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
+        __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512vnni");
+    return is_there ? &avx512 : NULL;
+}
+#endif

@@ -1,0 +1,89 @@
+/* What NEON with and without dot products share: all but `add_dots`. */
+#pragma once
+
+#include <arm_neon.h>
+
+#include "linear/scalars.h"
+
+#define STEP static
+#define INLINE STEP inline __attribute__((always_inline))
+
+enum { LANES = 4 };
+typedef float32x4_t Floats;
+typedef int32x4_t Ints;
+typedef int8x16_t Weights;
+
+INLINE int float_vectors(int rows) {
+    return rows <= 2 ? 8 : 4;
+}
+
+INLINE int rounded_vectors(int rows) {
+    return (void)rows, 4;
+}
+
+INLINE Floats fused(Floats a, Floats b, Floats sum) {
+    return vfmaq_f32(sum, a, b);
+}
+
+INLINE Floats load_halves(const void *from) {
+    return vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16(from)));
+}
+
+INLINE Floats load_bfloats(const void *from) {
+    return (Floats)vshll_n_u16(vld1_u16(from), 16);
+}
+
+INLINE Ints load_bytes(const void *from) {
+    uint32_t word;
+    memcpy(&word, from, sizeof word);
+    return (Ints)vmovl_u16(vget_low_u16(vmovl_u8(vcreate_u8(word))));
+}
+
+INLINE void store_halves(void *to, Floats values) {
+    vst1_u16(to, vreinterpret_u16_f16(vcvt_f16_f32(values)));
+}
+
+INLINE void store_codes(void *to, const Ints *sixteen, bool is_split) {
+    const uint8x16_t split = {0, 2, 4, 6, 1, 3, 5, 7, 8, 10, 12, 14, 9, 11, 13, 15};
+    const int16x8_t low = vmovn_high_s32(vmovn_s32(sixteen[0]), sixteen[1]);
+    const int16x8_t high = vmovn_high_s32(vmovn_s32(sixteen[2]), sixteen[3]);
+    const int8x16_t bytes = vmovn_high_s16(vmovn_s16(low), high);
+    vst1q_s8(to, is_split ? vqtbl1q_s8(bytes, split) : bytes);
+}
+
+INLINE float add_in_halves(Floats values) {
+    return vaddv_f32(vget_low_f32(values) + vget_high_f32(values));
+}
+
+INLINE Ints nearest_ints(Floats values) {
+    return vcvtnq_s32_f32(values);
+}
+
+INLINE Ints larger(Ints a, Ints b) {
+    return vmaxq_s32(a, b);
+}
+
+INLINE int32_t largest_lane(Ints values) {
+    return vmaxvq_s32(values);
+}
+
+INLINE int32_t sum_of_lanes(Ints values) {
+    return vaddvq_s32(values);
+}
+
+INLINE uint32_t lanes_above(Ints values, int32_t limit) {
+    return vaddvq_u32(vcgtq_s32(values, vdupq_n_s32(limit)) & (uint32x4_t){1, 2, 4, 8});
+}
+
+/* Both factors are signed. */
+INLINE int centre(int bits) {
+    return bits == 8 ? 128 : 0;
+}
+
+INLINE Weights as_weights(int bits, Ints codes) {
+    return (Weights)(bits == 8 ? codes ^ (int32_t)0x80808080 : codes);
+}
+
+INLINE Ints whole_dots(int bits, Ints sums) {
+    return (void)bits, sums;
+}

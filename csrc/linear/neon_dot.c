@@ -1,0 +1,31 @@
+/* NEON with dot products: most ARM CPUs since 2018, and all of Apple's for the Mac. */
+#include "linear/tiles.h"
+
+#ifdef __aarch64__
+#include "linear/neon.h"
+#ifdef __linux__
+#include <sys/auxv.h>
+#endif
+
+/* Compilers disagree on how to enable the intrinsic for one function, and assemblers do not. */
+INLINE Ints add_dots(int bits, Ints sums, Weights weights, Ints four) {
+    __asm__(".arch_extension dotprod\n\tsdot %0.4s, %1.16b, %2.16b"
+            : "+w"(sums)
+            : "w"(weights), "w"(four));
+    return (void)bits, sums;
+}
+
+#include "linear/vector_rounded.h"
+
+const Instructions *instructions_neon_dot(void) {
+    static const Instructions neon_dot = INSTRUCTIONS("neon-dot");
+#if defined __linux__
+    const bool is_there = getauxval(AT_HWCAP) & HWCAP_ASIMDDP;
+#elif defined __APPLE__ || defined __ARM_FEATURE_DOTPROD
+    const bool is_there = true;
+#else
+    const bool is_there = false;
+#endif
+    return is_there ? &neon_dot : NULL;
+}
+#endif

@@ -1,0 +1,211 @@
+/* The steps on floats, for the instruction set of the file that includes this one. */
+#pragma once
+
+#include <math.h>
+
+/* Loops over registers. Unrolled, their arrays never reach memory. */
+#define EACH(i, count) _Pragma("GCC unroll 16") for (int i = 0, end_ = (count); i < end_; i++)
+/* Calls `function(rows, ...)` with a constant for `rows`. */
+#define WITH_ROWS(rows, function, ...)                                                             \
+    switch (rows) {                                                                                \
+    case 1: function(1, __VA_ARGS__); break;                                                       \
+    case 2: function(2, __VA_ARGS__); break;                                                       \
+    case 3: function(3, __VA_ARGS__); break;                                                       \
+    case 4: function(4, __VA_ARGS__); break;                                                       \
+    case 5: function(5, __VA_ARGS__); break;                                                       \
+    default: function(6, __VA_ARGS__);                                                             \
+    }
+
+enum { PANEL_VECTORS = ARENA_PANEL / LANES, STRIP_VECTORS = STRIP / LANES };
+
+INLINE Floats load(const void *from) {
+    Floats vector;
+    memcpy(&vector, from, sizeof vector);
+    return vector;
+}
+
+/* With zeros after `count` floats. */
+INLINE Floats load_first(const float *from, int64_t count) {
+    Floats vector = {0};
+    for (int64_t i = 0; i < least(count, LANES); i++) vector[i] = from[i];
+    return vector;
+}
+
+INLINE void store(void *to, Floats vector) {
+    memcpy(to, &vector, sizeof vector);
+}
+
+INLINE Floats splat(float value) {
+    return value - (Floats){0}; /* + would lose a -0 */
+}
+
+INLINE Floats load_floats(arena_format format, const char *from, int64_t index) {
+    if (format == ARENA_FLOAT32) return load(from + index * 4);
+    return format == ARENA_FLOAT16 ? load_halves(from + index * 2) : load_bfloats(from + index * 2);
+}
+
+/* The functions below read vector `v` of a strip, counted across its panels. */
+INLINE Floats scales_of(const Strip *strip, int v, int64_t block) {
+    const int64_t index = block * ARENA_PANEL + v % PANEL_VECTORS * LANES;
+    const char *scales = strip->scales[v / PANEL_VECTORS];
+    return strip->scale_format == ARENA_FLOAT16 ? load_halves(scales + index * 2)
+                                                : load(scales + index * 4);
+}
+
+INLINE Ints zero_points_of(int bits, const Strip *strip, int v, int64_t block) {
+    const uint8_t *panel = strip->zero_points[v / PANEL_VECTORS];
+    if (!panel) return (Ints){0} + (1 << (bits - 1));
+    const Ints bytes =
+        load_bytes(panel + (block * bits >> 3) * ARENA_PANEL + v % PANEL_VECTORS * LANES);
+    return bits == 8 ? bytes : bytes >> (int)(block & 1) * 4 & 15;
+}
+
+INLINE const char *values_of(arena_format format, const Strip *strip, int v) {
+    const int item = has_codes(format) ? 4 : bits_of(format) / 8;
+    return strip->values[v / PANEL_VECTORS] + v % PANEL_VECTORS * LANES * item;
+}
+
+INLINE Floats dequantize(int bits, const char *codes, int64_t input, Ints zeros, Floats scales) {
+    const Ints words = (Ints)load(codes + (input * bits >> 5) * LINE);
+    const Ints centred = (words >> (int)(input * bits & 31) & ((1 << bits) - 1)) - zeros;
+    return __builtin_convertvector(centred, Floats) * scales;
+}
+
+/* `rows` by `vectors` sums in registers, from vector `v0` on. With no rows, it unpacks. */
+INLINE void multiply_block(int rows, int vectors, arena_format format, const Tile *tile, int v0,
+                           const char **ahead, float *unpacked) {
+    const Strip *strip = tile->strip;
+    const int bits = bits_of(format);
+    const int64_t pitch = strip->pitch, x_pitch = tile->x_pitch, step = tile->ahead_step;
+    const int64_t first = tile->first, end = first + tile->count;
+    const float *x = tile->x;
+    const char *next = *ahead, *values[STRIP_VECTORS];
+    Floats sums[TILE_ROWS][STRIP_VECTORS], weights[STRIP_VECTORS], scales[STRIP_VECTORS];
+    Ints zeros[STRIP_VECTORS];
+    EACH(v, vectors) values[v] = values_of(format, strip, v0 + v);
+    EACH(r, rows) EACH(v, vectors) sums[r][v] = (Floats){0};
+
+    for (int64_t k = first; k < end;) {
+        int64_t stop = end;
+        if (has_codes(format)) {
+            const int64_t block = k >> strip->block_bits;
+            EACH(v, vectors) scales[v] = scales_of(strip, v0 + v, block);
+            EACH(v, vectors) zeros[v] = zero_points_of(bits, strip, v0 + v, block);
+            stop = least(end, (block + 1) << strip->block_bits);
+        }
+        for (; k < stop; k++, x++) {
+            EACH(v, vectors)
+            weights[v] = has_codes(format) ? dequantize(bits, values[v], k, zeros[v], scales[v])
+                                           : load_floats(format, values[v] + k * pitch, 0);
+            /* One request covers a line, which holds less than a panel's row only of float32. */
+            const int panels = vectors / PANEL_VECTORS, lines = (panels * bits + 31) / 32;
+            EACH(i, rows ? lines : 0)
+            __builtin_prefetch(next, 0, 2), next += step * (panels / lines);
+            EACH(r, rows) {
+                const Floats factor = splat(x[r * x_pitch]);
+                EACH(v, vectors) sums[r][v] = fused(factor, weights[v], sums[r][v]);
+            }
+            EACH(v, rows ? 0 : vectors) {
+                const int64_t row = (v0 + v) / PANEL_VECTORS * ARENA_RUN + k - first;
+                store(unpacked + row * ARENA_PANEL + v % PANEL_VECTORS * LANES, weights[v]);
+            }
+        }
+    }
+    *ahead = next;
+    float *to = tile->sums + v0 * LANES;
+    if (tile->adds) EACH(r, rows) EACH(v, vectors) sums[r][v] += load(to + r * STRIP + v * LANES);
+    EACH(r, rows) EACH(v, vectors) store(to + r * STRIP + v * LANES, sums[r][v]);
+}
+
+INLINE void multiply_strip(int rows, int vectors, arena_format format, const Tile *tile,
+                           float *unpacked) {
+    const char *ahead = tile->ahead;
+    for (int panel = 0; panel < tile->strip->panels; panel += vectors / PANEL_VECTORS)
+        multiply_block(rows, vectors, format, tile, panel * PANEL_VECTORS, &ahead, unpacked);
+}
+
+INLINE void multiply_float32(int rows, const Tile *tile) {
+    if (float_vectors(rows) > PANEL_VECTORS && tile->strip->panels == 1)
+        multiply_strip(rows, PANEL_VECTORS, ARENA_FLOAT32, tile, NULL);
+    else
+        multiply_strip(rows, float_vectors(rows), ARENA_FLOAT32, tile, NULL);
+}
+
+INLINE void multiply_packed(int rows, const Tile *tile, float *unpacked) {
+    const int vectors = rows ? float_vectors(rows) : PANEL_VECTORS;
+    switch (tile->strip->format) {
+    case ARENA_BFLOAT16: multiply_strip(rows, vectors, ARENA_BFLOAT16, tile, unpacked); break;
+    case ARENA_FLOAT16: multiply_strip(rows, vectors, ARENA_FLOAT16, tile, unpacked); break;
+    case ARENA_UINT8: multiply_strip(rows, vectors, ARENA_UINT8, tile, unpacked); break;
+    default: multiply_strip(rows, vectors, ARENA_UINT4, tile, unpacked);
+    }
+}
+
+STEP void multiply(const Tile *tile) {
+    if (tile->strip->format == ARENA_FLOAT32) {
+        WITH_ROWS(tile->rows, multiply_float32, tile)
+    } else if (tile->rows == 1) {
+        multiply_packed(1, tile, NULL);
+    } else {
+        multiply_packed(PACKED_ROWS, tile, NULL);
+    }
+}
+
+STEP void unpack(const Tile *tile, float *to) {
+    multiply_packed(0, tile, to);
+}
+
+INLINE void project_onto(int count, const float *x, const float *down, int64_t inputs, float *to) {
+    Floats sums[8][PANEL_VECTORS];
+    EACH(r, count) EACH(v, PANEL_VECTORS) sums[r][v] = (Floats){0};
+    int64_t k = 0;
+    for (; k + ARENA_PANEL <= inputs; k += ARENA_PANEL)
+        EACH(v, PANEL_VECTORS)
+        EACH(r, count) sums[r][v] =
+            fused(load(x + k + v * LANES), load(down + r * inputs + k + v * LANES), sums[r][v]);
+    EACH(r, count) {
+        if (k < inputs) {
+            float chains[ARENA_PANEL];
+            EACH(v, PANEL_VECTORS) store(chains + v * LANES, sums[r][v]);
+            for (int64_t i = k; i < inputs; i++)
+                chains[i - k] = fmaf(x[i], down[r * inputs + i], chains[i - k]);
+            EACH(v, PANEL_VECTORS) sums[r][v] = load(chains + v * LANES);
+        }
+        EACH(v, PANEL_VECTORS / 2) sums[r][v] += sums[r][v + PANEL_VECTORS / 2];
+        EACH(v, PANEL_VECTORS / 4) sums[r][v] += sums[r][v + PANEL_VECTORS / 4];
+        to[r] = add_in_halves(sums[r][0]);
+    }
+}
+
+STEP void project(const float *x, const float *down, int64_t inputs, int64_t rank, float *to) {
+    enum { AT_ONCE = 8 / PANEL_VECTORS };
+    int64_t r = 0;
+    for (; r + AT_ONCE <= rank; r += AT_ONCE)
+        project_onto(AT_ONCE, x, down + r * inputs, inputs, to + r);
+    for (; r < rank; r++) project_onto(1, x, down + r * inputs, inputs, to + r);
+}
+
+STEP void widen(const uint16_t *halves, int64_t count, float *to) {
+    int64_t i = 0;
+    for (; i + LANES <= count; i += LANES) store(to + i, load_halves(halves + i));
+    for (; i < count; i++) to[i] = float_of_half(halves[i]);
+}
+
+STEP void finish(const Results *given) {
+    const Results results = *given;
+    for (int64_t row = 0; row < results.rows; row++) {
+        const float *sums = results.sums + row * STRIP;
+        char *y = results.y + row * results.y_pitch;
+        int64_t i = 0;
+        for (; i + LANES <= results.columns; i += LANES) {
+            const Floats value =
+                fused(load(sums + i), load(results.factors + i), load(results.bias + i));
+            if (results.format == ARENA_FLOAT32)
+                store(y + i * 4, value);
+            else
+                store_halves(y + i * 2, value);
+        }
+        for (; i < results.columns; i++)
+            set_float(results.format, y, i, fmaf(sums[i], results.factors[i], results.bias[i]));
+    }
+}
