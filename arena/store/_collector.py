@@ -10,8 +10,9 @@ from arena import BudgetExceededError, Collection, FormatError
 from arena._host import ownership
 from arena._host.syncing import sync
 from arena.store import _locks
-from arena.store._digests import digest_in, identity
+from arena.store._digests import identity
 from arena.store._folder import Folder, sizes_in
+from arena.store._holds import tag_of
 from arena.store._sources import forget_changed_sources
 
 _SHOWN = 5
@@ -25,11 +26,11 @@ class Keepers:
         self.roots, self.damaged_roots = folder.names.scan()
         self.holders = folder.holds.holders()
         self.named = {file for root in self.roots for file in root.files}
-        self._held = set[bytes]().union(*(digests or () for _, digests in self.holders))
-        self._all_are_held = any(digests is None for _, digests in self.holders)
+        self._held = set[int]().union(*(tags or () for _, tags in self.holders))
+        self._all_are_held = any(tags is None for _, tags in self.holders)
 
     def keep(self, file: str) -> bool:
-        return file in self.named or self._all_are_held or digest_in(file) in self._held
+        return file in self.named or self._all_are_held or tag_of(file) in self._held
 
 
 def _remove(folder: Folder, files: Iterable[str]) -> None:
@@ -50,17 +51,23 @@ def _remove_each(paths: list[str]) -> None:
         ownership.remove(path)
 
 
-def collect(folder: Folder) -> Collection:
+def collect(folder: Folder, limit: int | None = None) -> Collection:
     _locks.clear_workspaces(folder.work)
     with folder.locked():
         keepers, sizes = Keepers(folder), sizes_in(folder.files)
-        garbage = {file: sizes.pop(file) for file in list(sizes) if not keepers.keep(file)}
+        garbage = {file: size for file, size in sizes.items() if not keepers.keep(file)}
+        if limit is not None:
+            folder.index.reconcile(sizes)
+            excess = sum(sizes.values()) - limit
+            garbage = folder.index.least_used(excess, garbage.__contains__) if excess > 0 else {}
         # The files go before the index is written, which may need the space.
         _remove(folder, garbage)
         for path in keepers.damaged_roots:
             if folder.names.name_in(path) is None:  # No call could remove it.
                 ownership.remove(path)
-        folder.index.reconcile(sizes)
+        folder.index.reconcile({file: sizes[file] for file in sizes.keys() - garbage.keys()})
+        if len(garbage) == len(sizes):
+            folder.index.forget_answers()
         forget_changed_sources(folder.index)
     return Collection(len(garbage), sum(garbage.values()), 0)
 
@@ -68,32 +75,27 @@ def collect(folder: Folder) -> Collection:
 def make_room(folder: Folder, limit: int, size: int, spared: Set[str] = frozenset()) -> None:
     """Evict until `size` more bytes fit, or raise and evict nothing. Needs the store's lock."""
     excess = folder.index.stored_bytes() + size - limit
-    if excess <= 0:
-        return
-    keepers = Keepers(folder)
-    victims = folder.index.least_used(
-        excess, lambda file: not (file in spared or keepers.keep(file))
-    )
-    if sum(victims.values()) < excess:
+    if evict(folder, excess, spared, least=excess) < excess:
         raise BudgetExceededError(
             f"the store {folder.path} has a limit of {limit:,} bytes, and no room for {size:,} "
-            f"more: {_what_holds(keepers, folder.index.sizes())}. "
+            f"more: {_what_holds(Keepers(folder), folder.index.sizes())}. "
             "Remove a name, free blobs, or raise the limit."
         )
+
+
+def evict(folder: Folder, size: int, spared: Set[str] = frozenset(), least: int = 0) -> int:
+    """Evict `size` bytes, or as much of that as nothing keeps, but nothing if that is less than
+    `least`. Gives the bytes that went. Needs the store's lock.
+    """
+    if size <= 0:
+        return 0
+    keepers = Keepers(folder)
+    victims = folder.index.least_used(size, lambda file: not (file in spared or keepers.keep(file)))
+    if not victims or sum(victims.values()) < least:
+        return 0
     _remove(folder, victims)
     folder.index.forget(victims)
-
-
-def evict(folder: Folder, size: int, spared: Set[str] = frozenset()) -> None:
-    """Evict `size` bytes, or as much of that as nothing keeps. Needs the store's lock."""
-    if size > 0:
-        keepers = Keepers(folder)
-        victims = folder.index.least_used(
-            size, lambda file: not (file in spared or keepers.keep(file))
-        )
-        if victims:
-            _remove(folder, victims)
-            folder.index.forget(victims)
+    return sum(victims.values())
 
 
 def _what_holds(keepers: Keepers, sizes: dict[str, int]) -> str:
@@ -101,9 +103,9 @@ def _what_holds(keepers: Keepers, sizes: dict[str, int]) -> str:
         (sum(sizes.get(file, 0) for file in root.files), f"the name {root.name!r} keeps")
         for root in keepers.roots
     ]
-    for process, digests in keepers.holders:
-        held = (file for file in sizes if digests is None or digest_in(file) in digests)
-        who = f"process {process}" if process else "a process that cannot write to the store"
+    for process, tags in keepers.holders:
+        held = (file for file in sizes if tags is None or tag_of(file) in tags)
+        who = f"process {process}" if process else "a reader"
         shares.append((sum(map(sizes.__getitem__, held)), f"{who} holds"))
     parts = [f"{who} {size:,}" for size, who in sorted(shares, reverse=True) if size]
     if len(parts) > _SHOWN:

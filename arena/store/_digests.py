@@ -16,7 +16,7 @@ FILE_NAME = re.compile(r"[0-9a-f]{64}(\.[a-z0-9]{1,15})?")
 
 _READ_SIZE = 256 << 10
 _CLOCK_TICK_NS = 20_000_000  # File times follow a clock that moves at least every 10 ms.
-_COARSE_TICK_NS = 2_000_000_000  # FAT's
+_SAMPLES, _SAMPLE_SIZE = 4, 1024
 
 
 def digest_in(file: str) -> bytes:
@@ -50,29 +50,32 @@ def digest_of_file(descriptor: int, start: int = 0, end: int = sys.maxsize) -> b
     return digest_of_chunks(chunks())
 
 
+def sample_of_file(descriptor: int, size: int) -> str:
+    """A short digest of a few pieces, from the first byte to the last."""
+    last = max(size - _SAMPLE_SIZE, 0)
+    starts = sorted({last * number // (_SAMPLES - 1) for number in range(_SAMPLES)})
+    return digest_of_chunks(os.pread(descriptor, _SAMPLE_SIZE, at) for at in starts)[:8].hex()
+
+
 def identity(status: os.stat_result) -> str:
     """What any write to a file changes. The change time is one that no program can set back."""
     return f"{status.st_ino} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
 
 
-def wait_for_tick(status: os.stat_result) -> bool:
-    """Wait until a further write must change the file's identity. False if that takes too long.
+def wait_for_tick(status: os.stat_result) -> None:
+    """Wait until a further write must change the file's identity.
 
     Two writes within one tick of the clock leave the same times. A digest that is taken between
     them must not be remembered.
     """
-    tick = _COARSE_TICK_NS if _is_coarse(status.st_ctime_ns) else _CLOCK_TICK_NS
-    wait = status.st_ctime_ns + tick - time.time_ns()
-    if 0 < wait <= _CLOCK_TICK_NS:
+    if 0 < (wait := status.st_ctime_ns + _CLOCK_TICK_NS - time.time_ns()) <= _CLOCK_TICK_NS:
         time.sleep(wait / 1e9)
-    # A time far ahead is from a clock that was wrong, and the next write will not repeat it.
-    return not _CLOCK_TICK_NS < wait < 2 * _COARSE_TICK_NS
 
 
 def wait_for_probe(change_time: int, probe: Path) -> None:
     """As `wait_for_tick`, but only until `probe`, on the same file system, gets a later time."""
     with suppress(OSError):
-        for attempt in range(0 if _is_coarse(change_time) else _CLOCK_TICK_NS // 1_000_000):
+        for attempt in range(0 if is_coarse(change_time) else _CLOCK_TICK_NS // 1_000_000):
             os.utime(probe)
             if probe.stat().st_ctime_ns > change_time:
                 return
@@ -80,5 +83,5 @@ def wait_for_probe(change_time: int, probe: Path) -> None:
                 time.sleep(0.001)
 
 
-def _is_coarse(nanoseconds: int) -> bool:
+def is_coarse(nanoseconds: int) -> bool:
     return nanoseconds % 10_000_000 == 0

@@ -15,29 +15,27 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-from arena import Blob, FormatError
+import numpy as np
+
+from arena import Blob, Context, FormatError
 from arena._host.files import StrPath
 from arena._host.syncing import sync, sync_all
-from arena.store import _listing, _locks, _names
+from arena.store import _access, _listing, _locks, _names
 from arena.store._digests import FILE_NAME, digest_of_parts, wait_for_probe
-from arena.store._drafts import Draft, Entry, make_read_only, rename
+from arena.store._drafts import Claim, Draft, Entry, Wanted, make_read_only, rename
 from arena.store._folder import Folder, Statuses, Survey
 from arena.store._holds import Hold
 from arena.store._index import Record
+from arena.store._keeping import keep_all
 from arena.store._limits import Limit
+from arena.store._recipe_keys import RecipeKeys
 from arena.store._seals import Seal
 from arena.store._sources import Sources
+from arena.store._tensors import HeldFile
 
 _SUFFIX = re.compile(r"(\.[a-z0-9]{1,15})?")
-
-
-class Wanted(NamedTuple):
-    """An entry to look for: by its key, or by its file where the digest is known beforehand."""
-
-    key: bytes | None = None
-    file: str = ""
 
 
 class _Build(threading.local):
@@ -71,6 +69,20 @@ class Entries:
         return self.sources.key_of(blob, {}) or digest_of_parts(
             "bytes", str(blob.dtype), str(blob.shape), self.sources.of_blob(blob, {})
         )
+
+    def recipe_keys(self) -> RecipeKeys:
+        """For one compilation."""
+        return RecipeKeys(self)
+
+    def keep(self, blob: Blob, hold: Hold) -> Entry:
+        """The entry with a blob's bytes, which are computed only if the store lacks them."""
+        return keep_all(self, [blob], hold)[0]
+
+    def map(
+        self, entry: Entry, ctx: Context, dtype: np.dtype[Any], shape: tuple[int, ...], hold: Hold
+    ) -> Blob:
+        """A blob over an entry that `hold` has. It holds the entry itself, and no descriptor."""
+        return HeldFile(self.store, entry.file, entry.status, hold).map(ctx, dtype, shape)
 
     def find(self, key: bytes, hold: Hold) -> Entry | None:
         """The entry of a key, if it and all that it refers to are whole. `hold` then has them."""
@@ -123,9 +135,13 @@ class Entries:
                 with self._syncing_together(folder):
                     yield Claim(self, hold, Draft(folder, key, suffix))
 
+    def is_building(self) -> bool:
+        """Whether this thread is inside a claim that found nothing."""
+        return self._build.unsynced is not None
+
     @contextmanager
     def _syncing_together(self, probe: Path) -> Iterator[None]:
-        if self._build.unsynced is not None:
+        if self.is_building():
             yield
             return
         unsynced: list[str] = []
@@ -146,7 +162,7 @@ class Entries:
         """A folder for drafts. Waits for whoever is making just these entries."""
         known_as = sorted(filter(None, (each.key or each.file.encode() for each in wanted)))
         with self.store.workspace(digest_of_parts(*known_as).hex() if known_as else None) as folder:
-            if self._build.unsynced is None:
+            if not self.is_building():
                 _locks.clear_workspaces(self.store.work)
             yield folder
 
@@ -225,7 +241,7 @@ class Entries:
         """The entry that `set_name` named. Raises `KeyError`, or `FormatError` if it is damaged."""
         try:
             with Hold(self.store.holds) as found:
-                root, survey = self.hold_name(name, found)
+                root, survey = self.hold_name(name, found, writes=False)
                 if (record := _names.entry_in(root)) is None:
                     raise FormatError("it names tensors, and no variant: use `Store.load`")
                 return self._open(record, survey, found, hold)
@@ -239,7 +255,7 @@ class Entries:
             raise ValueError(f"{record.files} are not the files of an entry")
         with Hold(self.store.holds) as found:
             with self.store.locked():
-                survey = self.store.survey(record.files).hold(found)
+                survey = self.store.survey(record.files).hold(found, writes=False)
             return self._open(record, survey, found, hold)
 
     def _open(self, record: Record, survey: Survey, found: Hold, hold: Hold) -> Entry:
@@ -247,18 +263,22 @@ class Entries:
         if entry := self._entry(record, whole, found, hold):
             return entry
         path = self.store.path_of(next(file for file in record.files if file not in whole))
-        if os.path.exists(path):
+        if os.path.isfile(path):
+            _access.require_private(path, os.lstat(path))
             os.close(os.open(path, os.O_RDONLY | os.O_NONBLOCK))  # It may only be unreadable.
         raise FormatError(f"{path} is damaged or missing: compile the variant again")
 
-    def hold_name(self, name: str, hold: Hold) -> tuple[_names.Root, Survey]:
+    def hold_name(
+        self, name: str, hold: Hold, *, writes: bool = True
+    ) -> tuple[_names.Root, Survey]:
         names = self.store.names
         with self.store.locked():
             try:
-                root = names.read(names.path(name))
+                root = names.read(path := names.path(name))
+                _access.require_private(path, os.lstat(path))
             except FileNotFoundError:
                 raise KeyError(name) from None
-            return root, self.store.survey(root.files).hold(hold)
+            return root, self.store.survey(root.files).hold(hold, writes=writes)
 
     def set_name(self, name: str, entry: Entry) -> None:
         """Make an entry that is held a root, durably."""
@@ -289,53 +309,3 @@ class Entries:
                     raise FormatError(f"{store.path_of(missing[0])} was deleted: try again")
                 rename(record, target)
                 sync(store.names.folder)
-
-
-class Claim:
-    """A key's entry if it was `found`, and otherwise the sole right to publish it."""
-
-    def __init__(self, entries: Entries, hold: Hold, state: Entry | Draft) -> None:
-        self._entries, self._hold, self._state = entries, hold, state
-        self.found = isinstance(state, Entry)
-
-    @property
-    def entry(self) -> Entry:
-        """What was found or published."""
-        if not isinstance(self._state, Entry):
-            raise RuntimeError("this claim has published nothing yet")
-        return self._state
-
-    @property
-    def _draft(self) -> Draft:
-        if not isinstance(self._state, Draft):
-            raise RuntimeError("this claim has its entry already")
-        return self._state
-
-    @property
-    def path(self) -> Path:
-        """The file to create. An entry that is only a note needs none."""
-        return self._draft.path
-
-    @property
-    def folder(self) -> Path:
-        """For any other files, until the end of the block."""
-        return self._draft.folder
-
-    def write(self, *pieces: Blob | bytes) -> None:
-        """Create the file from these pieces. A cache makes room on the disk first."""
-        size = sum(each.nbytes if isinstance(each, Blob) else len(each) for each in pieces)
-        self._entries.limit.expect(self._entries.store, size)
-        self._draft.write(*pieces)
-
-    def refer(self, *entries: Entry) -> None:
-        """The new entry needs these, which must be held: it keeps them, and misses without them."""
-        self._draft.refer(*entries)
-
-    def publish(self, note: object = None) -> Entry:
-        """Store the file, with a note that JSON can spell."""
-        draft = self._draft
-        if not os.path.lexists(draft.path):
-            # With a file of its own, the key is evicted like any other.
-            draft.path.write_bytes(digest_of_parts("note", draft.key or b""))
-        (self._state,) = self._entries.publish([draft], [note], self._hold)
-        return self.entry

@@ -2,6 +2,7 @@
 
 import errno
 import os
+import shlex
 import stat
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
@@ -9,9 +10,9 @@ from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 
 from arena._host.files import StrPath
-from arena._host.ownership import Descriptor
+from arena._host.ownership import Descriptor, remove
 from arena._host.syncing import sync, sync_all
-from arena.store import _layout, _locks
+from arena.store import _access, _layout, _locks
 from arena.store._digests import FILE_NAME, digest_in, digest_of_file, wait_for_tick
 from arena.store._holds import Hold, Holds
 from arena.store._index import Index
@@ -57,6 +58,17 @@ class Folder:
         """Make the folders again if someone has emptied the cache while it was open."""
         if not all(os.path.lexists(f"{self.path}/{name}") for name in _layout.FOLDERS):
             open_folder(self.path)
+
+    def remove_names(self, names: Iterable[str]) -> None:
+        """Raises `KeyError`, and removes nothing, if one is not there."""
+        paths = {name: self.names.path(name) for name in names}
+        with self.locked():
+            for name, path in paths.items():
+                if not os.path.lexists(path):
+                    raise KeyError(name)
+            for path in paths.values():
+                remove(path)
+            sync(self.names.folder)
 
     def path_of(self, file: str) -> str:
         return f"{self.files}/{file}"
@@ -111,9 +123,9 @@ class Survey:
             if seal and seal.is_unbroken(status)
         }
 
-    def hold(self, hold: Hold) -> "Survey":
+    def hold(self, hold: Hold, *, writes: bool = True) -> "Survey":
         """Needs the lock that the survey was made under."""
-        hold.add(self.present)
+        hold.add(self.present, writes=writes)
         return self
 
     def check(self, *, may_write: bool = True) -> Statuses:
@@ -123,9 +135,13 @@ class Survey:
         would be at every start, so there a plain copy is taken at its word.
         """
         folder = self._folder
-        touched = {file: status for file, status in self.present.items() if file not in self.whole}
+        touched = {
+            file: status
+            for file, status in self.present.items()
+            if file not in self.whole and not _access.why_not_private(folder.path_of(file), status)
+        }
         if touched and not (may_write := may_write and folder.index.is_writable()):
-            for file in plain_copies(folder.files, self._seals, touched):
+            for file in plain_copies(folder.files, self._seals, self.present) & touched.keys():
                 if touched[file].st_size > _CHEAP_TO_READ and not file.endswith(".onnx"):
                     self.whole[file] = touched.pop(file)
         examined = {file: status for file in touched if (status := folder.examine(file))}
@@ -155,12 +171,18 @@ def open_folder(where: StrPath, *, create: bool = True) -> Folder:
     if not os.fspath(where):
         raise ValueError("a store needs a folder, and the path is empty")
     path = os.path.realpath(os.path.expanduser(os.fsdecode(where)))
+    _access.require_private_parents(path)
     if create and not os.path.lexists(path):
         new_parents = [parent for parent in Path(path).parents if not parent.exists()]
-        os.makedirs(path, 0o700, exist_ok=True)
+        for parent in reversed(new_parents):
+            parent.mkdir(0o755, exist_ok=True)
+        Path(path).mkdir(0o700, exist_ok=True)
         for parent in new_parents:
             with suppress(PermissionError):
                 sync(parent.parent)
+    if os.path.isdir(path) and not os.access(path, os.R_OK | os.X_OK, effective_ids=True):
+        way_out = f"its owner can share it with `chmod -R a+rX {shlex.quote(path)}`"
+        raise PermissionError(errno.EACCES, f"Is private to another user: {way_out}", path)
     with _locks.locked(path, _layout.MARKER):
         _layout.prepare(path, create)
         folder = _folders.get(path) or _folders.setdefault(path, Folder(path))

@@ -1,8 +1,8 @@
 """What live processes are using, so that no other removes it.
 
 Each process has one locked file in `holds/`: a table of digests, with zeros where a hold has
-ended. A process that cannot write its table, on a full or read-only disk, holds everything
-instead, by a shared lock.
+ended. What is opened by name, or cannot be written there, is held by locks on `readers` instead.
+Where that fails too, the process holds everything, by a shared lock on `files/`.
 
 A file is held for as long as a `_Pin` of it lives. The end of a pin is noted by a callback that
 runs no Python, and every other step may be repeated, so no interrupt can leak a hold.
@@ -19,20 +19,24 @@ from typing import Self
 
 from arena._host import ownership
 from arena._host.ownership import Descriptor
-from arena.store import _layout, _locks
+from arena.store import _layout, _locks, _readers
 from arena.store._digests import DIGEST_SIZE, digest_in
 
 _SPARE_SLOTS = 4096
+# Each lock on `readers` takes a descriptor, and the kernel keeps all their tags in one list.
+_MOST_LOCKS, _MOST_TAGS = 32, 4096
 
-Holder = tuple[int | None, set[bytes] | None]
-"""A process, and the digests that it holds. One that holds everything is `(None, None)`."""
+Holder = tuple[int | None, set[int] | None]
+"""A process if it is known, and the tags of what it holds, or None for everything."""
 
 
 class _Pin:
-    __slots__ = ("__weakref__", "digest")
+    __slots__ = ("__weakref__", "digest", "lock")
 
     def __init__(self, file: str) -> None:
         self.digest = digest_in(file)
+        self.lock: Descriptor | None = None
+        """Holds it, if the table does not."""
 
 
 class _Table:
@@ -90,74 +94,81 @@ class Holds:
 
     def __init__(self, store: str) -> None:
         self._store, self._tables = store, os.path.join(store, "holds")
+        self._readers = os.path.join(store, _layout.READERS)
         self._pins: set[weakref.ref[_Pin]] = set()
+        self._locks: set[weakref.ref[Descriptor]] = set()
         self._table: _Table | None = None
         self._for_child: _Table | None = None
-        self._everything: list[Descriptor] = []
+        self._everything: weakref.ref[Descriptor] | None = None
         with _locks.no_fork:
             _all.add(self)
 
-    def add(self, pins: list[_Pin]) -> None:
-        self._pins.update(weakref.ref(pin, self._pins.discard) for pin in pins)
+    def add(self, pins: list[_Pin], *, writes: bool) -> None:
+        ways = (self._write_down, self._lock) if writes else (self._lock, self._write_down)
+        if not any(way(pins) for way in ways):
+            self._hold_everything(pins)
+
+    def _lock(self, pins: list[_Pin]) -> bool:
+        if len(self._locks) >= _MOST_LOCKS or len(pins) > _MOST_TAGS:
+            return False
+        try:
+            lock = _readers.lock(self._readers, (_readers.tag(pin.digest) for pin in pins))
+        except OSError:
+            return False
+        self._locks.add(weakref.ref(lock, self._locks.discard))
+        for pin in pins:
+            pin.lock = lock
+        return True
+
+    def _write_down(self, pins: list[_Pin]) -> bool:
         try:
             if self._table and self._table.is_usable():
                 self._table.append(pins)
             else:
-                old, self._table, self._everything = self._table, self._new_table(), []
+                old, self._table = self._table, self._new_table(pins)
                 if old:
                     old.remove()
         except OSError:
-            self._hold_everything()
+            return False
+        self._pins.update(weakref.ref(pin, self._pins.discard) for pin in pins)
+        return True
 
     def release_ended(self) -> None:
         """Takes no lock, since finalizers call it."""
         if (table := self._table) and table.owner == os.getpid():
             with suppress(OSError):  # To hold too much until the next call is safe.
                 table.erase_ended()
-        # A lock that another thread takes meanwhile goes into a new list.
-        if (everything := self._everything) and not self._pins:
-            everything.clear()
 
     def holders(self) -> list[Holder]:
         self.release_ended()
-        pins = self._live_pins()
-        held: list[Holder] = [(os.getpid(), {pin.digest for pin in pins})] if pins else []
+        held: list[Holder] = [
+            (os.getpid(), {_readers.tag(pin.digest) for pin in self._live_pins()}),
+            (None, _readers.locked_tags(self._readers)),
+        ]
         for path in ownership.clear_abandoned(self._tables, str):
             if not self._table or path != self._table.file.path:
                 with suppress(FileNotFoundError, IsADirectoryError):
                     table = Path(path).read_bytes()
                     starts = range(DIGEST_SIZE, len(table), DIGEST_SIZE)
-                    digests = {table[start : start + DIGEST_SIZE] for start in starts}
-                    held.append((int.from_bytes(table[:DIGEST_SIZE], "little"), digests))
-        holds_everything = bool(self._everything)
-        try:
-            self._everything = []  # So that only the locks of others are found.
-            if not all(lock.try_lock() for lock in self._locks_on_everything(ownership.WRITE)):
-                held.append((None, None))
-        finally:
-            if holds_everything:
-                self._hold_everything()
-        return held
+                    tags = {_readers.tag(table[start : start + DIGEST_SIZE]) for start in starts}
+                    held.append((int.from_bytes(table[:DIGEST_SIZE], "little"), tags))
+        with Descriptor(os.path.join(self._store, "files")) as files:
+            return held if files.try_lock() else [*held, (None, None)]
 
     def _live_pins(self) -> list[_Pin]:
         return [pin for reference in list(self._pins) if (pin := reference())]
 
-    def _new_table(self) -> _Table:
+    def _new_table(self, more: Iterable[_Pin] = ()) -> _Table:
         ownership.clear_abandoned(self._tables, str)
-        return _Table(self._tables, self._live_pins())
+        return _Table(self._tables, [*self._live_pins(), *more])
 
-    def _locks_on_everything(self, flags: int) -> list[Descriptor]:
-        """The folder of files, which every store has, and a file, whose lock NFS shares."""
-        locks = [Descriptor(os.path.join(self._store, "files"))]
-        with suppress(OSError):
-            locks.append(Descriptor(os.path.join(self._store, _layout.READERS), flags))
-        return locks
-
-    def _hold_everything(self) -> None:
-        locks = self._locks_on_everything(ownership.READ)
-        for lock in locks:
+    def _hold_everything(self, pins: list[_Pin]) -> None:
+        if not (lock := self._everything and self._everything()):
+            lock = Descriptor(os.path.join(self._store, "files"))
             fcntl.flock(lock.number, fcntl.LOCK_SH)
-        self._everything, self._table = locks, None
+            self._everything = weakref.ref(lock)
+        for pin in pins:
+            pin.lock = lock
 
     def locked(self) -> AbstractContextManager[None]:
         return _locks.locked(self._store, _layout.MARKER)
@@ -170,7 +181,7 @@ class Holds:
                     self._for_child = self._new_table()
                     self._for_child.owner = 0
                 except OSError:
-                    self._hold_everything()
+                    self._hold_everything(self._live_pins())
 
     def after_fork(self, *, in_child: bool) -> None:
         table, self._for_child = self._for_child, None
@@ -192,10 +203,10 @@ class Hold:
     def __contains__(self, file: str) -> bool:
         return file in self._pins
 
-    def add(self, files: Iterable[str]) -> None:
+    def add(self, files: Iterable[str], *, writes: bool = True) -> None:
         """Needs the store's lock."""
         if new := {file: _Pin(file) for file in files if file not in self._pins}:
-            self._holds.add(list(new.values()))
+            self._holds.add(list(new.values()), writes=writes)
             self._pins |= new
 
     def share(self, other: "Hold", files: Iterable[str]) -> None:
@@ -216,6 +227,10 @@ class Hold:
     def __del__(self) -> None:
         with suppress(AttributeError):  # It was interrupted while it was made.
             self.close()
+
+
+def tag_of(file: str) -> int:
+    return _readers.tag(digest_in(file))
 
 
 def _before_fork() -> None:

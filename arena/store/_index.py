@@ -48,7 +48,12 @@ _UPSERT_FILE = (
     "INSERT INTO files VALUES (?, ?, NULL, ?) ON CONFLICT (name) DO UPDATE SET size = excluded.size"
 )
 _HAS_LABEL = """instr(record, '"label"')"""
-_LABEL_INDEX = f"CREATE INDEX IF NOT EXISTS keys_with_label ON keys (file) WHERE {_HAS_LABEL}"
+# What an index of the first release lacks. That release does not mind finding them.
+_ADDITIONS = (
+    f"CREATE INDEX IF NOT EXISTS keys_with_label ON keys (file) WHERE {_HAS_LABEL}",
+    "CREATE TABLE IF NOT EXISTS answers (key BLOB PRIMARY KEY, text TEXT, checksum BLOB)",
+)
+_MOST_ANSWERS = 20_000
 # Each file keeps its newest key. Its others go once this many newer keys have come.
 _SPARE_KEYS = 20_000
 _FORGET_SPARE_KEYS = (
@@ -203,6 +208,22 @@ class Index:
             ("INSERT OR REPLACE INTO digests VALUES (?, ?, ?, ?)", [row]),
         )
 
+    def answer(self, key: bytes) -> str | None:
+        rows = self._select("text, checksum FROM answers WHERE key", [key])
+        return next((text for text, checksum in rows if _is_intact(checksum, key, text)), None)
+
+    def add_answers(self, answers: Mapping[bytes, str]) -> None:
+        oldest = f"rowid <= (SELECT max(rowid) FROM answers) - {_MOST_ANSWERS}"
+        rows = [(*answer, digest_of_parts(*answer)) for answer in answers.items()]
+        if rows:
+            self._write(
+                ("INSERT OR REPLACE INTO answers VALUES (?, ?, ?)", rows),
+                (f"DELETE FROM answers WHERE {oldest}", [()]),
+            )
+
+    def forget_answers(self) -> None:
+        self._write(("DELETE FROM answers", [()]))
+
     def sources(self) -> list[tuple[bytes, str]]:
         query = "SELECT * FROM sources WHERE typeof(path) = 'blob'"
         return self._run(lambda db: db.execute(query).fetchall())
@@ -287,7 +308,8 @@ class Index:
                 f"{_VERSION}: upgrade arena, or delete that file, which is only a cache"
             )
         with suppress(sqlite3.OperationalError):  # A read-only index does without.
-            db.execute(_LABEL_INDEX)
+            for statement in _ADDITIONS:
+                db.execute(statement)
         self._opened_as = self._state()
         return db
 

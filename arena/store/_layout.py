@@ -1,6 +1,5 @@
 """The parts of a store's folder, as docs/store.md describes them: checking and making them."""
 
-import errno
 import os
 import re
 import stat
@@ -9,6 +8,7 @@ from pathlib import Path
 
 from arena import FormatError
 from arena._host.syncing import sync
+from arena.store._access import require_private
 
 FORMAT = 1
 MARKER = f"arena-store-v{FORMAT}"
@@ -17,6 +17,7 @@ FOLDERS = ("files", "names", "holds", "work")
 
 _ANY_MARKER = re.compile(r"arena-store-v([0-9]+)")
 _PARTS = {*FOLDERS, "index.sqlite"}
+_GUARDED = {*_PARTS, "index.sqlite-journal"}
 _HARMLESS = {"lost+found", ".DS_Store", ".gitkeep", ".gitignore", "index.sqlite-journal", READERS}
 
 
@@ -41,23 +42,23 @@ def prepare(path: str, create: bool) -> None:
         )
     if not formats and not lost_its_marker and not create:
         raise FormatError(f"{path} is empty, and no store")
-    # Whoever can write to a store decides which weights its users get.
-    if status.st_uid not in (os.geteuid(), 0):
-        raise PermissionError(errno.EACCES, "Belongs to another user: name your own folder", path)
-    if (forbidden := 0o022 if formats else 0o077) & status.st_mode:
-        with suppress(OSError):  # The folder may be read-only, or root's.
-            os.chmod(path, stat.S_IMODE(status.st_mode) & ~forbidden)
+    if not formats and not lost_its_marker and status.st_uid == os.geteuid():
+        with suppress(OSError):
+            os.chmod(path, stat.S_IMODE(status.st_mode) & ~0o077)
+    for part in (path, *(os.path.join(path, name) for name in present & _GUARDED)):
+        require_private(part, os.lstat(part))
     if not formats:
         Path(path, MARKER).touch(0o600)
         sync(path)  # Or a power cut could leave the rest without it, as a foreign folder.
+    readable = os.stat(path).st_mode & 0o055
     for name in FOLDERS:
         part = os.path.join(path, name)
         if name not in present:
             # Archives and git drop empty folders, and a reader needs none of them.
-            with suppress(OSError if name in ("holds", "work") else ()):
-                os.mkdir(part, 0o700)
+            with suppress(OSError):
+                os.mkdir(part, 0o700 | readable)
         elif not stat.S_ISDIR(os.lstat(part).st_mode):
             raise FormatError(f"{part} is a link or a file, where the store needs a plain folder")
     if READERS not in present:
         with suppress(OSError):
-            Path(path, READERS).touch(0o644)
+            Path(path, READERS).touch(0o600 | readable & 0o044)

@@ -74,9 +74,10 @@ class SoftLimit(Limit):
             _collector.evict(folder, folder.index.occupied_bytes() - self.size)
 
     def _free_the_disk(self, folder: Folder, size: int, spared: Set[str]) -> None:
-        _collector.evict(folder, _lacks(folder, size), spared)
         total, _, free = shutil.disk_usage(folder.path)
-        if free - size < (reserve := min(total // 50, 128 << 20)):
+        reserve = min(total // 50, 128 << 20)
+        needed = size + reserve - free
+        if _collector.evict(folder, _lacks(folder, size), spared, least=needed) < needed:
             cause = f"{os.strerror(errno.ENOSPC)} but the {reserve:,} bytes that a cache leaves"
             raise OSError(errno.ENOSPC, cause, folder.path)
 

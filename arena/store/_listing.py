@@ -6,8 +6,8 @@ from datetime import UTC, datetime
 from typing import Any
 
 from arena.store._collector import Keepers
-from arena.store._digests import digest_in
 from arena.store._folder import Folder, sizes_in
+from arena.store._holds import tag_of
 from arena.store._names import Root, entry_in
 
 
@@ -75,6 +75,7 @@ def listing(folder: Folder) -> dict[str, Any]:
     with folder.locked():
         keepers, sizes = Keepers(folder), sizes_in(folder.files)
         found = variants(folder, keepers.roots)
+    in_variants = {file for variant in found for file in (variant.file, *variant.referents)}
     names_of: dict[str, list[str]] = {}
     for root in sorted(keepers.roots):
         for file in root.files:
@@ -92,11 +93,10 @@ def listing(folder: Folder) -> dict[str, Any]:
         {
             "file": file,
             "bytes": size,
+            "in_variant": file in in_variants,
             "names": names_of.get(file, []),
             "processes": [
-                process
-                for process, digests in keepers.holders
-                if digests is None or digest_in(file) in digests
+                process for process, tags in keepers.holders if tags is None or tag_of(file) in tags
             ],
         }
         for file, size in sorted(sizes.items())

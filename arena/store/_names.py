@@ -41,7 +41,9 @@ class Names:
         return os.path.join(self.folder, file_of(name))
 
     def paths(self) -> list[str]:
-        files = filter(FILE_NAME.fullmatch, os.listdir(self.folder))
+        files = filter(
+            FILE_NAME.fullmatch, os.listdir(self.folder) if os.path.lexists(self.folder) else ()
+        )
         return [os.path.join(self.folder, file) for file in sorted(files)]
 
     def name_in(self, path: str) -> str | None:

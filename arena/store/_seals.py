@@ -9,9 +9,8 @@ from collections.abc import Mapping
 from typing import NamedTuple, Self
 
 from arena._host.ownership import Descriptor
-from arena.store._digests import digest_of_chunks
+from arena.store._digests import sample_of_file
 
-_SAMPLES, _SAMPLE_SIZE = 4, 1024
 _SECOND = 10**9
 
 
@@ -23,7 +22,7 @@ class Seal(NamedTuple):
     access: str = ""
     """The mode, owner and group."""
     sample: str = ""
-    """The digest of a few pieces from the first byte to the last. Early stores have none."""
+    """Both are empty in a store that the first release wrote."""
 
     @classmethod
     def of(cls, path: str, status: os.stat_result) -> Self:
@@ -47,7 +46,7 @@ class Seal(NamedTuple):
 
 def plain_copies(
     folder: str, seals: Mapping[str, Seal], statuses: Mapping[str, os.stat_result]
-) -> list[str]:
+) -> set[str]:
     """The files that show no sign of anything but a copy, `chmod` or `chown`. Reads samples."""
     known = {file: (seals[file], status) for file, status in statuses.items() if file in seals}
     dated = {  # To the second, which is all that tar keeps.
@@ -72,7 +71,7 @@ def plain_copies(
         except OSError:
             return False
 
-    return [file for file, facts in known.items() if is_plain_copy(file, *facts)]
+    return {file for file, facts in known.items() if is_plain_copy(file, *facts)}
 
 
 def _identity(status: os.stat_result) -> tuple[int, int, int, int]:
@@ -84,7 +83,5 @@ def _access(status: os.stat_result) -> str:
 
 
 def _sample(path: str, size: int) -> str:
-    last = max(size - _SAMPLE_SIZE, 0)
-    starts = sorted({last * number // (_SAMPLES - 1) for number in range(_SAMPLES)})
     with Descriptor(path) as file:
-        return digest_of_chunks(os.pread(file.number, _SAMPLE_SIZE, at) for at in starts)[:8].hex()
+        return sample_of_file(file.number, size)

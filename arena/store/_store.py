@@ -1,30 +1,22 @@
 """`Store`: blobs on disk, computed once and mapped by every process that wants them."""
 
-import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NoReturn
 
 from arena import Blob, BudgetExceededError, Collection, Context, FormatError
-from arena._host import ownership, recipes
 from arena._host.arguments import as_size, require_context, require_named_blobs
 from arena._host.files import StrPath
-from arena._host.syncing import sync
 from arena.store import _collector, _names, _tensors
-from arena.store._drafts import Draft, Entry
-from arena.store._entries import Entries, Wanted
+from arena.store._entries import Entries
 from arena.store._folder import open_folder
 from arena.store._holds import Hold
+from arena.store._keeping import keep_all
 from arena.store._limits import HardLimit, Limit, SoftLimit
 from arena.store._tensors import HeldFile, Tensor
 
-# A sync costs more than a small tensor does, so a save with many syncs them together.
-_SMALL = 256 << 10
-_FEW = 16
-_BATCH_BYTES = 64 << 20
-_BATCH_FILES = 16_384
 _CACHE_LIMIT = 8 << 30
 
 
@@ -72,10 +64,8 @@ class Store:
         if not isinstance(blob, Blob):
             raise TypeError(f"expected a Blob, not {type(blob).__name__}: use ctx.put(array)")
         with self._entries.hold() as hold:
-            (entry,) = self._obtain([blob], hold)
-            return HeldFile(self._folder, entry.file, entry.status, hold).map(
-                blob.context, blob.dtype, blob.shape
-            )
+            entry = self._entries.keep(blob, hold)
+            return self._entries.map(entry, blob.context, blob.dtype, blob.shape, hold)
 
     def save(self, name: str, blobs: Mapping[str, Blob]) -> None:
         """Keep `blobs` under `name`, in place of what it had: all or nothing, and durably."""
@@ -86,7 +76,7 @@ class Store:
             _tensors.check_dtype(dtype)
         distinct = list(dict.fromkeys(blobs.values()))
         with self._entries.hold() as hold:
-            entries = self._obtain(distinct, hold)
+            entries = keep_all(self._entries, distinct, hold)
             file_of = {blob: entry.file for blob, entry in zip(distinct, entries, strict=True)}
             files = list(dict.fromkeys(file_of.values()))
             tensors = {text: Tensor(file_of[b], b.dtype, b.shape) for text, b in blobs.items()}
@@ -111,12 +101,7 @@ class Store:
 
     def remove(self, name: str) -> None:
         """Remove a name, or raise `KeyError`. Its entries stay until a gc or the limit."""
-        path = self._folder.names.path(name)
-        with self._folder.locked():
-            if not os.path.lexists(path):
-                raise KeyError(name)
-            ownership.remove(path)
-            sync(self._folder.names.folder)
+        self._folder.remove_names([name])
 
     def gc(self) -> Collection:
         """Remove all that no name reaches and no live process holds, and what dead writers left.
@@ -139,42 +124,6 @@ class Store:
 
     def __repr__(self) -> str:
         return f"Store({self._folder.path!r}, limit={self.limit})"
-
-    def _obtain(self, blobs: Sequence[Blob], hold: Hold) -> list[Entry]:
-        adopted: dict[Blob, bytes] = {}
-        wanted = {blob: self._wanted(blob, adopted) for blob in blobs}
-        found = zip(blobs, self._entries.find_all(list(wanted.values()), hold), strict=True)
-        entries = {blob: entry for blob, entry in found if entry}
-        missing = [blob for blob in blobs if blob not in entries]
-        if missing:
-            self._entries.limit.expect(self._folder, max(blob.nbytes for blob in missing))
-        for batch in _batches(missing):
-            entries |= self._make({blob: wanted[blob] for blob in batch}, adopted, hold)
-        return [entries[blob] for blob in blobs]
-
-    def _wanted(self, blob: Blob, adopted: dict[Blob, bytes]) -> Wanted:
-        if recipes.origin(blob) == "lazy":
-            return Wanted(key=self._entries.sources.key_of(blob, adopted))
-        return Wanted(file=self._entries.sources.of_blob(blob, adopted).hex())
-
-    def _make(
-        self, wanted: dict[Blob, Wanted], adopted: dict[Blob, bytes], hold: Hold
-    ) -> dict[Blob, Entry]:
-        """Write blobs that were not found, or wait for whoever is writing just these."""
-        entries, drafts = self._entries, {}
-        with entries.workspace(list(wanted.values())) as folder:
-            found = zip(wanted, entries.find_all(list(wanted.values()), hold), strict=True)
-            made = {blob: entry for blob, entry in found if entry}
-            for number, (blob, (key, _)) in enumerate(wanted.items()):
-                if blob not in made:
-                    drafts[blob] = Draft(folder, key, number=number)
-                    drafts[blob].write(blob)
-                    if key and key != entries.sources.key_of(blob, adopted):
-                        raise FormatError(f"a source of {blob} was rewritten while it was read")
-            if drafts:
-                published = entries.publish(list(drafts.values()), [None] * len(drafts), hold)
-                made.update(zip(drafts, published, strict=True))
-        return made
 
     def _load(self, ctx: Context, name: str, hold: Hold) -> dict[str, Blob]:
         folder = self._folder
@@ -207,13 +156,3 @@ def open_cache(folder: StrPath) -> Store:
 
 def entries_of(store: Store) -> Entries:
     return store._entries
-
-
-def _batches(blobs: list[Blob]) -> list[list[Blob]]:
-    """What to make together: each blob alone, unless there are many small ones."""
-    small = [blob for blob in blobs if blob.nbytes < _SMALL]
-    if len(small) <= _FEW:
-        return [[blob] for blob in blobs]
-    count = min(_BATCH_FILES, _BATCH_BYTES // max(1, *(blob.nbytes for blob in small)))
-    batches = [small[start : start + count] for start in range(0, len(small), count)]
-    return batches + [[blob] for blob in blobs if blob.nbytes >= _SMALL]

@@ -6,7 +6,7 @@ import tempfile
 import weakref
 
 from arena._host import hidden_files, ownership
-from arena.store import _file_systems
+from arena.store import _access, _file_systems
 from arena.store._entries import Entries
 from arena.store._folder import open_folder
 from arena.store._limits import Limit
@@ -37,10 +37,15 @@ def _leave(lock: ownership.Descriptor) -> None:
 
 
 def _best_parent() -> str:
-    """The user's temporary folder, unless that is nearly full or in memory and another is not."""
+    """The user's temporary folder, unless another is safer, roomier, or not in memory."""
 
     def rank(folder: str) -> tuple[int, bool]:
-        return min(shutil.disk_usage(folder).free, _AMPLE), not _file_systems.is_in_memory(folder)
+        try:
+            _access.require_private_parents(os.path.join(os.path.realpath(folder), "store"))
+            room = min(shutil.disk_usage(folder).free, _AMPLE)
+            return room, not _file_systems.is_in_memory(folder)
+        except OSError:
+            return -1, False
 
     others = [each for each in ("/var/tmp", "/tmp", "/dev/shm") if os.access(each, os.W_OK)]
     return max([tempfile.gettempdir(), *others], key=rank)

@@ -1,10 +1,11 @@
 """Whole files under keys: what the loader is built on. Not public."""
 
-from arena.store._drafts import Draft, Entry
-from arena.store._entries import Claim, Entries
+from arena.store._drafts import Claim, Draft, Entry
+from arena.store._entries import Entries
 from arena.store._holds import Hold
 from arena.store._layout import ForeignFolder
 from arena.store._listing import StoredVariant
+from arena.store._recipe_keys import RecipeKeys
 from arena.store._store import entries_of, open_cache
 from arena.store._temporary import temporary_entries
 
@@ -15,6 +16,7 @@ __all__ = [
     "Entry",
     "ForeignFolder",
     "Hold",
+    "RecipeKeys",
     "StoredVariant",
     "entries_of",
     "open_cache",

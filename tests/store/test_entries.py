@@ -28,11 +28,6 @@ def texts(folder):
     return sorted(path.read_text() for path in files(folder))
 
 
-@pytest.fixture
-def entries(store):
-    return entries_of(store)
-
-
 def test_an_entry_is_a_plain_file_with_its_note(store, entries):
     for cached in (False, True):
         with entries.hold() as hold:

@@ -268,8 +268,8 @@ def test_a_read_only_store_gives_hits_and_holds_them(ctx, has_index):
             reader.receive()
             set_writable(folder, True)
             Store(folder).remove("name")
-            assert Store(folder).gc().freed_blobs == 0
-        assert Store(folder).gc().freed_blobs == 2
+            assert Store(folder).gc().freed_blobs == (not has_index)
+        assert Store(folder).gc().freed_blobs == 1 + has_index
 
 
 @pytest.mark.parametrize("room", [0, 1 << 20])
@@ -293,11 +293,11 @@ def test_a_full_disk_fails_a_miss_cleanly_and_still_gives_hits(ctx, store, folde
     elsewhere(work)
 
 
-def test_gc_forgets_the_digests_of_sources_that_are_gone(ctx, store, folder, tmp_path):
+def test_gc_forgets_the_digests_of_sources_that_are_gone(ctx, store, folder, on_disk):
     for number in range(3):
-        store.keep(mapped(ctx, tmp_path / str(number), weight(number)).T)
-    (tmp_path / "0").unlink()
-    rewrite(tmp_path / "1")
+        store.keep(mapped(ctx, on_disk / str(number), weight(number)).T)
+    (on_disk / "0").unlink()
+    rewrite(on_disk / "1")
     store.gc()
     with closing(sqlite3.connect(folder / "index.sqlite")) as db:
         assert db.execute("SELECT count(*) FROM digests").fetchall() == [(1,)]

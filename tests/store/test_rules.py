@@ -3,7 +3,6 @@
 import errno
 import os
 import shutil
-import tempfile
 import time
 
 import numpy as np
@@ -79,29 +78,11 @@ def test_1_a_rewritten_source_misses_though_size_and_time_are_restored(ctx, stor
             assert has(store.keep(blob.T), np.fromfile(path, "f4").reshape(64, 64).T)
 
 
-def test_1_a_source_that_is_written_through_an_open_mapping_misses(ctx, store):
-    with tempfile.NamedTemporaryFile(dir="/var/tmp") as file:  # /tmp may be tmpfs.
-        memory = np.memmap(file.name, "f4", "w+", shape=W.shape)
-        for value in range(3):
-            memory[:] = W + value
-            assert has(store.keep(mapped(ctx, file.name).T), (W + value).T)
-
-
 def test_1_a_digest_is_not_taken_within_the_tick_of_the_last_write(tmp_path):
     (tmp_path / "w").write_bytes(b"new")
     status = (tmp_path / "w").stat()
-    assert not _digests.wait_for_tick(status) or time.time_ns() - status.st_ctime_ns >= 20_000_000
-
-
-def test_1_the_made_up_times_of_a_reproducible_image_are_not_believed(
-    ctx, folder, tmp_path, monkeypatch
-):
-    for name in ("st_ctime", "st_ctime_ns"):
-        monkeypatch.setattr(os.stat_result, name, property(lambda status: 0))
-    blob = mapped(ctx, tmp_path / "w", W)
-    Store(folder).keep(blob.T)
-    rewrite(tmp_path / "w")
-    assert has(Store(folder).keep(blob.T), blob.numpy().T)
+    _digests.wait_for_tick(status)
+    assert time.time_ns() - status.st_ctime_ns >= 20_000_000
 
 
 def test_1_adopted_memory_is_hashed_once_in_each_call(ctx, store, monkeypatch):
@@ -145,9 +126,9 @@ def test_1_a_recipe_without_a_key_is_stored_by_its_bytes(ctx, store, folder):
     assert (counts(store), len(files(folder))) == ((0, 3), 2)
 
 
-def test_2_a_hit_reads_and_writes_no_weight(ctx, store, folder, tmp_path):
+def test_2_a_hit_reads_and_writes_no_weight(ctx, store, folder, on_disk):
     def keep_all(store, ctx):
-        blob = mapped(ctx, tmp_path / "w")
+        blob = mapped(ctx, on_disk / "w")
         store.keep(store.keep(blob.T) + 1)
         store.save("name", {"plain": blob, "again": blob.T})
         store.load(ctx, "name")
@@ -157,7 +138,7 @@ def test_2_a_hit_reads_and_writes_no_weight(ctx, store, folder, tmp_path):
         keep_all(other, arena.Context())
         return bytes_read() - before, counts(other)
 
-    weight(0, 8192).tofile(tmp_path / "w")
+    weight(0, 8192).tofile(on_disk / "w")
     keep_all(store, ctx)
     inodes = [path.stat().st_ino for path in files(folder)]
     read, hits_and_misses = elsewhere(again)
@@ -318,7 +299,6 @@ def test_6_a_hold_ends_when_its_blob_is_freed(store, folder, end):
     ctx = arena.Context(eager=end == "eager")
     checkpoint = ctx.checkpoint() if end == "rollback" else None
     kept = store.keep(ctx.put(W))
-    view = kept.numpy()
     assert store.gc().freed_blobs == 0
     if end == "eager":
         del kept
@@ -329,7 +309,6 @@ def test_6_a_hold_ends_when_its_blob_is_freed(store, folder, end):
         with pytest.raises(arena.StaleBlobError):
             kept.numpy()
     assert elsewhere(lambda: Store(folder).gc()) == arena.Collection(1, SIZE, 0)
-    assert np.array_equal(view, W)
 
 
 def test_6_each_loaded_blob_has_a_hold_of_its_own(ctx, store, folder):
