@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import math
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -32,10 +33,18 @@ class Compilation:
     progress: Meter
 
     def run(self, request: Request) -> Entry:
-        entries, hold = self.entries, self.hold
-        listing = request.list_data_files(self.ctx, entries, hold)
-        key = request.key(entries, listing)
-        with entries.claim(key.digest("variant"), hold, suffix=request.target.suffix) as claim:
+        listing = request.list_data_files(self.ctx, self.entries, self.hold)
+        key = request.key(self.entries, listing)
+        entry = self._find_or_build(request, key, listing)
+        # A fold that did not fit in one budget may fit in a larger one, which gets its own variant.
+        if (entry.note["too_small_budget"] or math.inf) < (self.ctx.budget or math.inf):
+            machine = key.machine | {"the budget": str(self.ctx.budget)}
+            return self._find_or_build(request, dataclasses.replace(key, machine=machine), listing)
+        return entry
+
+    def _find_or_build(self, request: Request, key: Key, listing: Entry) -> Entry:
+        entries, suffix = self.entries, request.target.suffix
+        with entries.claim(key.digest("variant"), self.hold, suffix) as claim:
             if claim.found:
                 _log.hit(request)
             else:
@@ -72,11 +81,13 @@ class Compilation:
             weights_key=key.digest("weights", without=_INPUTS),
             with_open_shapes=unshaped if has_shapes else None,
         )
+        lacked_memory = any(left.reason == "memory" for left in variant.report.left)
         return {
             **target.build(job),
             "target": request.target_name,
             "label": _log.label(request, key),
             "parts": key.parts,
+            "too_small_budget": self.ctx.budget if lacked_memory else None,
             "report": variant.report.to_dict(),
         }
 

@@ -257,3 +257,15 @@ def test_a_model_that_changes_amid_the_build_spoils_no_weight(loader, tmp_path, 
         loader.compile(path, name="torn", progress=change, kernels=kernels)
     variant = loader.compile(write(model(0), path), kernels=kernels)
     assert_runs_like(variant.session(), model(0))
+
+
+def test_a_fold_that_one_budget_left_is_made_under_a_larger_one(tmp_path):
+    nodes = [node("Softmax", ["w"], ["m"], axis=0), node("MatMul", ["x", "m"], ["y"])]
+    path = write(model_of(nodes, [tensor("w", weights(0, (64, 16384)))]), tmp_path / "m.onnx")
+
+    def compiled(budget):
+        variant = Loader(tmp_path / "store", budget=budget).compile(path)
+        return variant.cached, [left.reason for left in variant.report.left]
+
+    assert [compiled("2MiB"), compiled("2MiB")] == [(False, ["memory"]), (True, ["memory"])]
+    assert [compiled(None), compiled(None)] == [(False, []), (True, [])]

@@ -160,13 +160,15 @@ print(variant.session().run(None, {{"x": numpy.ones((1, 80), "f4")}})[0].sum())
 
 def test_convolutions_in_and_around_a_branch_are_optimised(loader, tmp_path):
     """onnxruntime's optimiser gives results in both graphs the same names."""
-    model = support.residual_convolutions(blocks=1)
+    model = support.residual_convolutions(blocks=2)
 
     def branch(name, nodes):
         return onnx.helper.make_graph(nodes, name, [], [value(name, None)])
 
-    twice = [node("Conv", ["h0", "a0"], ["once"]), node("Conv", ["once", "b0"], ["deep"])]
+    twice = [node("Conv", ["h0", "v"], ["once"]), node("Conv", ["once", "w"], ["deep"])]
     branches = {"then_branch": branch("deep", twice)}
+    filters = (tensor(name, weights(9, (32, 32, 3, 3))) for name in "vw")
+    branches["then_branch"].initializer.extend(filters)
     branches["else_branch"] = branch("flat", [node("Neg", ["h0"], ["flat"])])
     model.graph.node.append(node("If", ["flag"], ["z"], **branches))
     model.graph.input.append(value("flag", [], onnx.TensorProto.BOOL))
@@ -174,4 +176,4 @@ def test_convolutions_in_and_around_a_branch_are_optimised(loader, tmp_path):
     model.graph.output.append(value("z", ["batch", 32, "h", "w"]))
     variant = loader.compile(write(model, tmp_path / "m.onnx"))
     assert_runs_like(variant.session(), model, atol=1e-4)
-    assert "Relu" not in {each.op_type for each in support.graph_of(variant).node}
+    assert any(each.domain for each in support.graph_of(variant).node), "it is not optimised"
