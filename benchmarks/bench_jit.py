@@ -15,7 +15,7 @@ import numpy as np
 
 import arena
 from benchmarks import harness, models
-from benchmarks.harness import Figure, MiB, benchmark, resident
+from benchmarks.harness import Figure, MiB, benchmark, disk, resident
 
 DEFAULT, BY_HAND = "onnxruntime", "onnxruntime by hand"
 SEQUENCES = 1, 8, 32, 128
@@ -106,10 +106,6 @@ def _start(how, store, seq=32):
         return figures
 
 
-def _disk(folder):
-    return sum(file.stat().st_blocks * 512 for file in Path(folder).rglob("*"))
-
-
 @benchmark
 def start():
     """From the start of a process to a ready session of SmolLM2-135M (513 MiB, float32), for 32
@@ -157,7 +153,7 @@ def sharing():
         sizes = []
         for seq in SEQUENCES:
             arena.jit.Loader(stores["arena"]).compile(models.path("llm"), dims=_dims(seq))
-            sizes.append(_disk(stores["arena"]) / MiB)
+            sizes.append(disk(stores["arena"]) / MiB)
         for what, groups, target in (
             ("PSS of four shapes in one process", [SEQUENCES], 0.2),
             ("PSS of four shapes in four processes", [[seq] for seq in SEQUENCES], 0.25),
@@ -167,7 +163,7 @@ def sharing():
             yield Figure(what, ours, "MiB", BY_HAND, pss(BY_HAND, groups))
         yield Figure("Disk for four shapes", sizes[-1], "MiB", "one", sizes[0], max_ratio=1.02)
         yield Figure(
-            "Disk for four shapes", sizes[-1], "MiB", BY_HAND, _disk(stores[BY_HAND]) / MiB
+            "Disk for four shapes", sizes[-1], "MiB", BY_HAND, disk(stores[BY_HAND]) / MiB
         )
 
 
@@ -266,7 +262,7 @@ def long_life():
             del variant
             gc.collect()
             descriptors = len(os.listdir("/proc/self/fd"))
-            marks.append((resident("RssAnon") / MiB, descriptors, _disk(folder) / MiB))
+            marks.append((resident("RssAnon") / MiB, descriptors, disk(folder) / MiB))
     early, late = np.max(marks[20:60], axis=0), np.max(marks[-40:], axis=0)
     for at, (what, unit) in enumerate(
         [("Private memory", "MiB"), ("Descriptors", ""), ("Disk", "MiB")]

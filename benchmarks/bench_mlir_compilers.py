@@ -3,7 +3,6 @@
 import ctypes
 import gc
 import io
-import runpy
 import sys
 from functools import partial
 from typing import NamedTuple
@@ -12,7 +11,6 @@ import numpy as np
 
 from benchmarks import models
 from benchmarks.harness import (
-    ROOT,
     Figure,
     MiB,
     benchmark,
@@ -25,10 +23,6 @@ from benchmarks.harness import (
 LENGTHS = (8, 16, 32, 64, 96, 128)
 BATCHES = range(1, 21)
 GROWTH = "Growth per compilation"
-
-
-def example():
-    return runpy.run_path(str(ROOT / "examples" / "iree_jit.py"))
 
 
 def allocated():
@@ -61,13 +55,16 @@ def logged(results):
 
 
 def iree_with_arena(path):
-    return logged(output for _, output in example()["compilations"](path, LENGTHS))
+    from benchmarks.iree_by_hand import compilations
+
+    return logged(output for _, output in compilations(path, LENGTHS))
 
 
 def iree_without_the_compiler(path):
-    loop = example()["compilations"]
-    loop.__globals__.update(compile_module=lambda *_: None, run=lambda *_: ())
-    return logged(output for _, output in loop(path, LENGTHS))
+    from benchmarks import iree_by_hand
+
+    vars(iree_by_hand).update(compile_module=lambda *_: None, run=lambda *_: ())
+    return iree_with_arena(path)
 
 
 def iree_without_arena(path):
@@ -77,8 +74,10 @@ def iree_without_arena(path):
     from iree.compiler.api import Session
     from iree.compiler.extras.onnx_importer import ModelInfo, NodeImporter
 
-    steps, session = example(), Session()
-    session.set_flags(*steps["FLAGS"])
+    from benchmarks import iree_by_hand as steps
+
+    session = Session()
+    session.set_flags(*steps.FLAGS)
     session.context.load_all_available_dialects()
     config = iree.runtime.Config("local-sync")
     model = onnx.version_converter.convert_version(onnx.load(path), 17)
@@ -92,15 +91,15 @@ def iree_without_arena(path):
         info = ModelInfo(onnx.shape_inference.infer_shapes(model, data_prop=True))
         module = info.create_module(session.context)
         NodeImporter.define_function(info.main_graph, module.operation).import_all()
-        feeds = steps["feeds_for"]([value.name for value in model.graph.input], length)
-        return steps["run"](config, steps["compile_module"](session, module), {}, *feeds.values())
+        feeds = steps.feeds_for([value.name for value in model.graph.input], length)
+        return steps.run(config, steps.compile_module(session, module), {}, *feeds.values())
 
     return logged(map(output, LENGTHS))
 
 
 @benchmark
 def minilm_in_iree():
-    """`examples/iree_jit.py`: MiniLM is specialised, compiled and run at six lengths in one MLIR
+    """With `arena.mlir`, MiniLM is specialised, compiled and run at six lengths in one MLIR
     context. Without arena, the same loop gives IREE's importer the whole model. The last two rows
     tell whose the growth is. What stays allocated comes from IREE's compiler, whose types,
     locations and attributes the MLIR context keeps. The rest is holes in the C heap."""

@@ -93,6 +93,11 @@ def mappings() -> int:
     return len(Path("/proc/self/maps").read_text().splitlines())
 
 
+def disk(folder: str | os.PathLike[str]) -> int:
+    """The bytes that the files in a folder take on the disk."""
+    return sum(file.stat().st_blocks * 512 for file in Path(folder).rglob("*"))
+
+
 def best_seconds(*functions: Callable[[], object], repeat: int = 5) -> list[float]:
     """The best time of each function. They take turns, so that noise falls on all alike."""
     best = [float("inf")] * len(functions)

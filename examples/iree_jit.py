@@ -1,107 +1,42 @@
-"""A JIT loader on IREE: one ONNX model, compiled for one length after another in one MLIR context.
+"""A JIT compiler: a text encoder, compiled by IREE for one length after another.
 
-Needs the extras `onnx` and `mlir`. The model is a text encoder whose inputs are all of the shape
-[batch, length]. Without one, it downloads MiniLM, for which it needs huggingface_hub:
+Needs the extras `onnx` and `mlir`. Run it twice: the second time, IREE's compiler is not loaded.
 
-    python examples/iree_jit.py [MODEL.onnx [LENGTH ...]]
+    python examples/iree_jit.py [MODEL [LENGTH ...]]
 """
 
 import argparse
-import mmap
-from pathlib import Path
+import time
 
-import iree.runtime as runtime
 import numpy as np
-from iree.compiler.api import Output, Session
 
 import arena
 
-FLAGS = (
-    "--iree-hal-target-device=local",
-    "--iree-hal-local-target-device-backends=llvm-cpu",
-    "--iree-llvmcpu-target-cpu=generic",
-)
-
-
-def compile_module(session, module):
-    with session.invocation() as invocation, Output.open_membuffer() as output:
-        invocation.enable_console_diagnostics()
-        invocation.import_module(module.operation)
-        if not invocation.execute():
-            raise RuntimeError("IREE could not compile the module")
-        invocation.output_vm_bytecode(output)
-        return bytes(output.map_memory())
-
-
-def run(config, program, parameters, *inputs):
-    """The first output of the program's `main`."""
-    instance = config.vm_instance
-    weights = runtime.create_io_parameters_module(
-        instance, arena.mlir.parameter_provider(parameters)
-    )
-    hal = runtime.create_hal_module(instance, config.device)
-    model = runtime.VmModule.copy_buffer(instance, program)
-    # Unlike load_vm_modules, this makes no reference cycle, so IREE lets go of the weights at once.
-    context = runtime.VmContext(instance, [weights, hal, model])
-    main = runtime.FunctionInvoker(context, config.device, model.lookup_function("main"))
-    outputs = main(*inputs)
-    return np.array((outputs[0] if isinstance(outputs, tuple) else outputs).to_host())
-
-
-def feeds_for(names, length):
-    """Made-up tokens. Masks and token types are all ones."""
-    tokens = np.arange(length).reshape(1, length) % 50
-    return {name: tokens if name == "input_ids" else np.ones_like(tokens) for name in names}
-
-
-def compilations(path, lengths):
-    """Specialise, compile and run the model at each length. Yields the inputs and the output."""
-    config = runtime.Config("local-sync")
-    session = Session()
-    session.set_flags(*FLAGS)
-    with arena.Context() as ctx:
-        model = arena.onnx.load(ctx, path)
-        for length in lengths:
-            feeds = feeds_for([value.name for value in model.graph.inputs], length)
-            variant = model.clone()
-            arena.onnx.specialize(variant, shapes={name: x.shape for name, x in feeds.items()})
-
-            module = arena.mlir.from_onnx(variant, session.context)
-            parameters = arena.mlir.externalize(ctx, module)  # The compiler sees no weight.
-            program = compile_module(session, module)
-            output = run(config, program, parameters, *feeds.values())
-
-            ctx.gc([model])  # What only this length needed goes.
-            yield feeds, output
-
-
-def resident_mib():
-    return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE / 2**20
-
-
-def download_minilm():
-    from huggingface_hub import hf_hub_download
-
-    return hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
+MINILM = "hf://Xenova/all-MiniLM-L6-v2/onnx/model.onnx"
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("model", nargs="?")
+    parser.add_argument("model", nargs="?", default=MINILM)
     parser.add_argument("lengths", nargs="*", type=int, default=[8, 32, 128])
-    arguments = parser.parse_args()
-    path, results = arguments.model or download_minilm(), []
-    for feeds, output in compilations(path, arguments.lengths):
-        results.append((feeds, output))
-        print(
-            f"Compiled and ran for an output of {output.shape}. Resident: {resident_mib():.0f} MiB"
-        )
+    parser.add_argument("--store", metavar="FOLDER", help="default: in the user's cache folder")
+    args = parser.parse_args()
 
-    with arena.Context() as ctx:
-        reference = arena.onnx.session(arena.onnx.load(ctx, path))
-        for feeds, output in results:
+    with arena.jit.Loader(args.store) as loader:
+        reference = loader.compile(args.model).session()
+        for length in args.lengths:
+            tokens = np.arange(length).reshape(1, length) % 50  # Made up.
+            feeds = {each.name: np.ones_like(tokens) for each in reference.get_inputs()}
+            feeds["input_ids"] = tokens
+
+            start = time.perf_counter()
+            shapes = dict.fromkeys(feeds, tokens.shape)
+            variant = loader.compile(args.model, shapes=shapes, target="iree")
+            output = variant.session().run(None, feeds)[0]
+            how, seconds = "Found" if variant.cached else "Compiled", time.perf_counter() - start
+            print(f"{how} and ran in {seconds:.2f} s, for an output of {output.shape}.")
             np.testing.assert_allclose(output, reference.run(None, feeds)[0], atol=1e-3)
-    print(f"All {len(results)} outputs match onnxruntime.")
+    print(f"All {len(args.lengths)} outputs match onnxruntime.")
 
 
 if __name__ == "__main__":

@@ -1,5 +1,9 @@
 """Real exports give the results that they give in plain onnxruntime."""
 
+import subprocess
+import sys
+from pathlib import Path
+
 import numpy as np
 import onnxruntime
 import pytest
@@ -34,3 +38,10 @@ def test_the_example_generates_what_the_plain_model_does_without_a_cache(loader)
         feeds = {"input_ids": ids, "attention_mask": np.ones_like(ids), "position_ids": positions}
         tokens.append(int(plain.run(None, feeds | empty)[0][0, -1].argmax()))
     assert generated == tokens[3:]
+
+
+def test_the_iree_example_compiles_minilm_and_agrees_with_onnxruntime(tmp_path):
+    example = Path(__file__).parents[2] / "examples" / "iree_jit.py"
+    command = [sys.executable, example, models.path("minilm"), "33", "--store", tmp_path]
+    output = subprocess.check_output(command, text=True)
+    assert "an output of (1, 33, 384)" in output and "outputs match onnxruntime" in output

@@ -1,20 +1,10 @@
 """Modules, compiled and run by IREE and by XLA."""
 
-import functools
 import io
-import runpy
-from pathlib import Path
 
 import numpy as np
 
 import arena
-
-EXAMPLE = Path(__file__).parents[2] / "examples" / "iree_jit.py"
-
-
-@functools.cache
-def example():
-    return runpy.run_path(str(EXAMPLE))
 
 
 def keep_weights(model, store):
@@ -28,10 +18,12 @@ def in_iree(module, parameters, *inputs, flags=()):
     from iree.compiler import ir
     from iree.compiler.api import Session
 
+    from benchmarks import iree_by_hand
+
     session = Session()
-    session.set_flags(*example()["FLAGS"], *flags)
-    program = example()["compile_module"](session, ir.Module.parse(str(module), session.context))
-    return example()["run"](iree.runtime.Config("local-sync"), program, parameters, *inputs)
+    session.set_flags(*iree_by_hand.FLAGS, *flags)
+    program = iree_by_hand.compile_module(session, ir.Module.parse(str(module), session.context))
+    return iree_by_hand.run(iree.runtime.Config("local-sync"), program, parameters, *inputs)
 
 
 def in_xla(module, *arguments):

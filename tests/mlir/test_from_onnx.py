@@ -12,7 +12,8 @@ from packaging.version import Version
 import arena
 from arena.mlir._skeleton import skeleton
 from tests.mlir.modules import operations
-from tests.mlir.running import example, in_iree, keep_weights
+from benchmarks import iree_by_hand
+from tests.mlir.running import in_iree, keep_weights
 from tests.onnx.builders import X, dense, weights_everywhere
 from tests.onnx.fold.support import model, normal, run
 
@@ -76,11 +77,11 @@ def test_iree_compiles_misaligned_resources_without_externalize(load):
         t = Transpose(w)  a = MatMul(x, t)  b = MatMul(a, vv)  y = MatMul(b, uuu) }"""
     weights = {name: normal(512, 512, seed=len(name)) / 20 for name in ("w", "vv", "uuu")}
     proto, session, x = model(text, **weights), Session(), normal(1, 512)
-    session.set_flags(*example()["FLAGS"])
+    session.set_flags(*iree_by_hand.FLAGS)
     module = arena.mlir.from_onnx(load(proto), session.context)
     assert re.search(r'arena_\d+: "0x0[12]000000', str(module))  # Text begins with the alignment.
-    program = example()["compile_module"](session, module)
-    output = example()["run"](Config("local-sync"), program, {}, x)
+    program = iree_by_hand.compile_module(session, module)
+    output = iree_by_hand.run(Config("local-sync"), program, {}, x)
     assert_allclose(output, run(proto, {"x": x})[0], atol=1e-4)
 
 

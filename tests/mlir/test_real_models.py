@@ -1,15 +1,12 @@
 """Whole models through IREE, against onnxruntime."""
 
-import subprocess
-import sys
-
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
 import arena
 from benchmarks import models
-from tests.mlir.running import EXAMPLE, in_iree, keep_weights
+from tests.mlir.running import in_iree, keep_weights
 from tests.onnx.transforms.support import outputs, write_adapter
 
 pytestmark = [pytest.mark.ci, pytest.mark.filterwarnings("error::UserWarning:arena")]
@@ -29,13 +26,6 @@ def imported(ctx, model, iree):
     parameters = arena.mlir.externalize(ctx, module)
     ctx.gc([module, parameters])
     return module, parameters
-
-
-def test_the_example_compiles_minilm_and_agrees_with_onnxruntime():
-    command = [sys.executable, EXAMPLE, models.path("minilm"), "8", "33"]
-    output = subprocess.check_output(command, text=True)
-    assert "an output of (1, 33, 384)" in output
-    assert "All 2 outputs match onnxruntime" in output
 
 
 @pytest.mark.parametrize("stored", [False, True])

@@ -1,0 +1,103 @@
+"""IREE as the loader's target gives onnxruntime's answers, over the store's own pages."""
+
+import numpy as np
+import onnx
+import pytest
+from onnx import TensorProto
+
+import arena
+from arena._targets.iree import target
+from arena.jit import Loader
+from tests.core.support import run_python
+from tests.jit.support import assert_runs_like, layers, node, private_bytes, value, write_adapter
+from tests.onnx.builders import model_of, tensor, weights, write
+
+IREE = {"target": "iree"}
+
+
+def test_shapes_share_their_weights_and_a_hit_loads_no_compiler(loader, tmp_path):
+    path = write(layers(512, 2), tmp_path / "m.onnx")
+    first = loader.compile(path, dims={"batch": 2}, name="two", **IREE)
+    size = loader.store.stats().stored_bytes
+    second = loader.compile(path, shapes={"x": (3, 512)}, **IREE)
+    assert first.path.suffix == ".vmfb" and loader.store.stats().stored_bytes < 1.05 * size
+    for variant in first, second, loader.open("two"):
+        assert_runs_like(variant.session(), path, atol=1e-4)
+    code = f"""
+import arena, numpy
+loader = arena.jit.Loader({str(loader.store.folder)!r})
+variant = loader.compile({str(path)!r}, dims={{"batch": 2}}, target="iree")
+(y,) = variant.session().run(["y"], {{"x": numpy.ones((2, 512), "f4")}})
+print(variant.cached, y.shape, {{"iree.compiler", "onnx", "onnxruntime"}} & sys.modules.keys())
+"""
+    assert run_python(code).stdout == "True (2, 512) set()\n"
+
+
+@pytest.mark.ci
+def test_a_session_holds_no_weight_in_private_memory(loader, tmp_path):
+    path = write(layers(1024, 4), tmp_path / "m.onnx")
+    variant, feeds = loader.compile(path, dims={"batch": 16}, **IREE), {"x": weights(0, (16, 1024))}
+    sessions, before = [variant.session()], private_bytes()
+    sessions += (variant.session() for _ in range(4))
+    assert len({session.run(None, feeds)[0].tobytes() for session in sessions}) == 1
+    assert (private_bytes() - before) / 4 < 4 << 20
+
+
+def test_an_adapter_is_merged_and_open_shapes_run(loader, model, tmp_path):
+    write_adapter(folder := tmp_path / "lora")
+    expected = loader.compile(model, adapter=folder, kernels="onnxruntime")
+    assert_runs_like(loader.compile(model, adapter=folder, **IREE).session(), expected.path)
+
+
+def test_run_takes_and_gives_what_onnxruntimes_does(loader, tmp_path):
+    nodes = [
+        node("Cast", ["n"], ["f"], to=TensorProto.DOUBLE),
+        node("Mul", ["f", "factor"], ["wide"]),
+        node("Greater", ["n", "limit"], ["flag"]),
+        node("Cast", ["n"], ["byte"], to=TensorProto.UINT8),
+    ]
+    inputs = [value("n", [2], TensorProto.INT64), value("factor", [], TensorProto.DOUBLE)]
+    kinds = {"wide": TensorProto.DOUBLE, "flag": TensorProto.BOOL, "byte": TensorProto.UINT8}
+    outputs = [value(name, [2], kind) for name, kind in kinds.items()]
+    model = model_of(nodes, [tensor("limit", 200)], inputs, outputs)
+    variant = loader.compile(write(model, tmp_path / "m.onnx"), values={"factor": 0.1}, **IREE)
+    session, n = variant.session(), np.array([200, 2**40 + 1])
+    byte, wide, flag = session.run(["byte", "wide", "flag"], {"n": n})
+    assert (byte.dtype, byte.tolist(), flag.tolist()) == ("u1", [200, 1], [False, True])
+    assert wide.tolist() == (n * 0.1).tolist()
+    assert [(each.name, each.type) for each in session.get_inputs()] == [("n", "tensor(int64)")]
+    for names, feeds, words in [
+        (None, {}, "'n' is missing"),
+        (None, {"n": n, "factor": 1.0}, "no input 'factor'"),
+        (["z"], {"n": n}, "no output 'z'"),
+        (None, {"n": n[:1]}, r"int64\[2\], not int64\[1\]"),
+        (None, {"n": n.astype("f8")}, "not float64"),
+    ]:
+        with pytest.raises(ValueError, match=words):
+            session.run(names, feeds)
+    with pytest.raises(ValueError, match="IREE takes neither"):
+        variant.session(providers=["CPUExecutionProvider"])
+
+
+@pytest.mark.parametrize("option", [{"bits": 8}, {"kernels": "arena"}], ids=["bits", "kernels"])
+def test_it_says_what_it_cannot_do(loader, model, option):
+    with pytest.raises(ValueError, match=f'{next(iter(option))}.*target="onnxruntime"'):
+        loader.compile(model, **option, **IREE)
+
+
+def test_an_operator_that_it_cannot_compile_is_named_and_nothing_is_stored(loader, tmp_path, capfd):
+    ends = [value("x", [1, 1, 4, 4])], [value("y", [1, 1, 3, 3])]
+    model = model_of([node("LpPool", ["x"], ["y"], kernel_shape=[2, 2], auto_pad="SAME_UPPER")], [], *ends)
+    model.graph.output[0].type.tensor_type.ClearField("shape")
+    with pytest.raises(arena.FormatError, match=r"IREE cannot.*LpPool"):
+        loader.compile(write(model, tmp_path / "m.onnx"), name="pool", **IREE)
+    assert loader.store.names() == [] and capfd.readouterr() == ("", "")
+
+
+def test_machine_code_is_refused_on_another_cpu(loader, tmp_path, monkeypatch):
+    model = model_of([node("Neg", ["x"], ["y"])], [], [value("x", [2])], [value("y", [2])])
+    onnx.save(model, path := tmp_path / "m.onnx")
+    loader.compile(path, name="negate", **IREE)
+    monkeypatch.setitem(target._machine(), "the CPU", "another")
+    with pytest.raises(arena.FormatError, match="the CPU is not what it was compiled for"):
+        Loader(loader.store.folder).open("negate").session()
