@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from arena._graph.program import Program
     from arena._targets.progress import Meter
     from arena.onnx.options import Options
-    from arena.store.entries import Claim, Entries, Entry, Hold
+    from arena.store.entries import Claim, Entries, Entry, Hold, RecipeKeys
 
 Note: TypeAlias = Mapping[str, Any]
 """What a target recorded beside a variant's file, as JSON."""
@@ -32,6 +32,7 @@ class Job:
     model: Serialized
     ctx: Context
     entries: Entries
+    keys: RecipeKeys
     hold: Hold
     claim: Claim
     progress: Meter

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,10 +15,7 @@ from arena._targets import Job
 from arena._targets.progress import TRANSFORMING, Meter
 from arena.jit import _log
 from arena.jit._request import Key, Request
-from arena.store.entries import Entries, Entry, Hold
-
-if TYPE_CHECKING:
-    from arena.store.entries import Claim
+from arena.store.entries import Claim, Entries, Entry, Hold, RecipeKeys
 
 _INPUTS = "dims", "shapes", "values"
 
@@ -29,12 +26,14 @@ class Compilation:
 
     ctx: Context
     entries: Entries
+    keys: RecipeKeys
+    """Its claims publish nothing under the key of a source that has changed meanwhile."""
     hold: Hold
     progress: Meter
 
     def run(self, request: Request) -> Entry:
-        listing = request.list_data_files(self.ctx, self.entries, self.hold)
-        key = request.key(self.entries, listing)
+        listing = request.list_data_files(self.ctx, self.keys, self.hold)
+        key = request.key(self.keys, listing.note)
         entry = self._find_or_build(request, key, listing)
         # A fold that did not fit in one budget may fit in a larger one, which gets its own variant.
         if (entry.note["too_small_budget"] or math.inf) < (self.ctx.budget or math.inf):
@@ -43,16 +42,13 @@ class Compilation:
         return entry
 
     def _find_or_build(self, request: Request, key: Key, listing: Entry) -> Entry:
-        entries, suffix = self.entries, request.target.suffix
-        with entries.claim(key.digest("variant"), self.hold, suffix) as claim:
+        with self.keys.claim(key.digest("variant"), self.hold, request.target.suffix) as claim:
             if claim.found:
                 _log.hit(request)
             else:
-                _log.miss(request, key, entries)
-                note = self._build(request, key, claim)
-                request.check_unchanged(entries, listing, key)
+                _log.miss(request, key, self.entries)
                 claim.refer(listing)
-                claim.publish(note)
+                claim.publish(self._build(request, key, claim))
         return claim.entry
 
     def _build(self, request: Request, key: Key, claim: Claim) -> dict[str, Any]:
@@ -66,7 +62,7 @@ class Compilation:
             options,
             policy,
             progress=functools.partial(self.progress.report, TRANSFORMING),
-            memo=functools.partial(self._remembered, claim),
+            memo=self._remembered,
             last_pass=target.lower,
         )
         unshaped = functools.partial(self.run, request.with_open_shapes())
@@ -75,6 +71,7 @@ class Compilation:
             variant.model,
             self.ctx,
             self.entries,
+            self.keys,
             self.hold,
             claim,
             self.progress,
@@ -91,12 +88,9 @@ class Compilation:
             "report": variant.report.to_dict(),
         }
 
-    def _remembered(self, variant: Claim, question: Blob) -> NDArray[Any]:
+    def _remembered(self, question: Blob) -> NDArray[Any]:
         """A small answer about a large weight, such as whether it is finite, found only once."""
-        key = self.entries.digest("answer", self.entries.blob_key(question))
-        with self.entries.claim(key, self.hold) as claim:
-            if not claim.found:
-                claim.publish(question.numpy().tobytes().hex())
-        variant.refer(claim.entry)
-        answer = np.frombuffer(bytes.fromhex(claim.entry.note), question.dtype)
-        return answer.reshape(question.shape)
+        key = self.keys.blob_key(question)
+        if (answer := self.keys.recall(key)) is None:
+            self.keys.remember(key, answer := question.numpy().tobytes().hex())
+        return np.frombuffer(bytes.fromhex(answer), question.dtype).reshape(question.shape)

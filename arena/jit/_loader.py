@@ -19,7 +19,7 @@ from arena._host.files import Progress, StrPath
 from arena._targets import target_named
 from arena._targets.progress import Meter
 from arena.jit._compilation import Compilation
-from arena.jit._request import Request, SourceChanged
+from arena.jit._request import Request
 from arena.jit._variant import InStore, Variant
 from arena.onnx.options import Options
 from arena.store import Store
@@ -112,7 +112,8 @@ class Loader:
         try:
             return self._compile(request, self._entries(), name, meter)
         except _STORE_ERRORS as error:
-            if name is not None or error is meter.raised or isinstance(error, SourceChanged):
+            is_the_models = isinstance(error, FormatError) and error is not self._failure
+            if name is not None or is_the_models or error is meter.raised:
                 raise
             warning = NotStoredWarning(source, str(error))
         # If the fault is the model's, this raises it again.
@@ -146,7 +147,8 @@ class Loader:
         # The speculation frees what this compilation made, and nothing of another thread's.
         with self.context.speculate(), ExitStack() as on_failure:
             hold = on_failure.enter_context(entries.hold())
-            entry = Compilation(self.context, entries, hold, meter).run(request)
+            compilation = Compilation(self.context, entries, entries.recipe_keys(), hold, meter)
+            entry = compilation.run(request)
             if name is not None:
                 entries.set_name(name, entry)
             meter.finish()

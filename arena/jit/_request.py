@@ -7,18 +7,14 @@ import functools
 from importlib.metadata import version
 from pathlib import Path
 
-from arena import Context, FoldPolicy, FormatError
+from arena import Context, FoldPolicy
 from arena._targets import Target
 from arena.onnx.options import Options
-from arena.store.entries import Entries, Entry, Hold
+from arena.store.entries import Entries, Entry, Hold, RecipeKeys
 
 MODEL = "the model's file"
 
 _PACKAGES = {"arena": "tensor-arena", "onnx": "onnx", "NumPy": "numpy", "ml_dtypes": "ml_dtypes"}
-
-
-class SourceChanged(FormatError):
-    """A file of the request was rewritten or replaced while it was compiled."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,49 +44,26 @@ class Request:
     target_name: str
     target: Target
 
-    def list_data_files(self, ctx: Context, entries: Entries, hold: Hold) -> Entry:
-        """An entry whose note has the digest of the model's file, and the files that it names.
-
-        With it, a hit need not read the graph.
-        """
-        digest = entries.file_digest(self.path)
-        with entries.claim(entries.digest("data files", digest), hold) as claim:
+    def list_data_files(self, ctx: Context, keys: RecipeKeys, hold: Hold) -> Entry:
+        """An entry whose note lists the files that the model names, so a hit reads no graph."""
+        with keys.claim(Entries.digest("data files", keys.file_digest(self.path)), hold) as claim:
             if not claim.found:
                 from arena.onnx.pipeline import data_files
 
-                names = data_files(ctx, self.path)
-                if entries.file_digest(self.path) != digest:
-                    raise self._changed()
-                claim.publish({"digest": digest.hex(), "names": names})
+                claim.publish(data_files(ctx, self.path))
         return claim.entry
 
-    def key(self, entries: Entries, listing: Entry) -> Key:
+    def key(self, keys: RecipeKeys, data_files: list[str]) -> Key:
         """Reads only the files that the store does not know as they are now."""
-        files = {MODEL: listing.note["digest"]} | self._other_files(entries, listing)
+        data = {f"the data file {name}": self.path.parent / name for name in data_files}
+        paths = {MODEL: self.path} | data | self.options.files()
+        files = {name: keys.file_digest(path).hex() for name, path in paths.items()}
         options = self.options.described() | _described(self.policy)
-        machine = _versions() | {"target": self.target_name} | self.target.key()
-        return Key(files, options, machine)
-
-    def check_unchanged(self, entries: Entries, listing: Entry, key: Key) -> None:
-        """The key is taken before the files are read, so it must still hold afterwards."""
-        model = {MODEL: entries.file_digest(self.path).hex()}
-        if model | self._other_files(entries, listing) != key.files:
-            raise self._changed()
+        return Key(files, options, _versions() | {"target": self.target_name} | self.target.key())
 
     def with_open_shapes(self) -> Request:
         options = dataclasses.replace(self.options, dims={}, shapes={})
         return dataclasses.replace(self, options=options)
-
-    def _other_files(self, entries: Entries, listing: Entry) -> dict[str, str]:
-        data = {f"the data file {name}": self.path.parent / name for name in listing.note["names"]}
-        files = data | self.options.files()
-        return {name: entries.file_digest(path).hex() for name, path in files.items()}
-
-    def _changed(self) -> SourceChanged:
-        return SourceChanged(
-            f"{self.path}, or a file that goes with it, changed after the compilation began: "
-            "compile it again"
-        )
 
 
 def _described(policy: FoldPolicy) -> dict[str, str]:

@@ -79,8 +79,12 @@ def _over_stored_weights(job: Job) -> ir.Model:
     blobs: dict[int, Blob] = {}
     for message, data, _ in job.progress.counting(COMPUTING, job.model.weights):
         blob = data if isinstance(data, Blob) else job.ctx.put(memoryview(data))
-        entry = job.entries.keep(blob, job.hold)
-        blobs[id(message)] = job.entries.map(entry, job.ctx, blob.dtype, blob.shape, job.hold)
+        key = job.entries.digest("parameter", job.keys.blob_key(blob))
+        with job.keys.claim(key, job.hold) as claim:
+            if not claim.found:
+                claim.write(blob)
+                claim.publish()
+        blobs[id(message)] = job.entries.map(claim.entry, job.ctx, blob.dtype, blob.shape, job.hold)
 
     def tensor_of(message: onnx.TensorProto) -> ir.TensorProtocol:
         if id(message) not in blobs:

@@ -32,7 +32,7 @@ def build(job: Job) -> Note:
             return _build_like(job.with_open_shapes(), job)
 
     # Weights wait outside the store until they are packed, so other shapes wait for the first.
-    with job.entries.claim(job.weights_key, job.hold) as first:
+    with job.keys.claim(job.weights_key, job.hold) as first:
         weights = Weights(job)
         for weight in job.progress.counting(COMPUTING, external):
             weights.stage(weight.message, weight.data)

@@ -17,7 +17,7 @@ from arena._targets import Job
 from arena._targets.onnxruntime import packing
 from arena._targets.onnxruntime.loading import Rejected, location_of
 from arena._targets.onnxruntime.sessions import runtime
-from arena.store.entries import Entry
+from arena.store.entries import Entries, Entry
 
 SMALLEST = 4096  # Bytes. A smaller weight takes less room in the graph than in a file.
 
@@ -43,21 +43,20 @@ class Weights:
     """
 
     def __init__(self, job: Job) -> None:
-        self._entries, self._hold, self._claim = job.entries, job.hold, job.claim
-        self._keys: dict[Place, bytes] = {}
+        self._keys, self._hold, self._claim = job.keys, job.hold, job.claim
+        self._key_at: dict[Place, bytes] = {}
         self._places: dict[bytes, Place] = {}
         self._in_source: dict[bytes, Blob] = {}
         self._stored: dict[bytes, tuple[Entry, int]] = {}  # With the offset of the plain bytes.
 
     def stage(self, tensor: TensorProto, data: Blob | bytes) -> None:
         """Point `tensor` at a file that has `data`, which is computed only if the store has not."""
-        entries = self._entries
         if isinstance(data, Blob):
-            key, length = entries.digest("weight", "blob", entries.blob_key(data)), data.nbytes
+            key, length = Entries.digest("weight", "blob", self._keys.blob_key(data)), data.nbytes
         else:
-            key, length = entries.digest("weight", "bytes", data), len(data)
+            key, length = Entries.digest("weight", "bytes", data), len(data)
         if key not in self._places:
-            if entry := entries.find(key, self._hold):
+            if entry := self._keys.find(key, self._hold):
                 self._note_stored(key, entry, entry.note)
             elif isinstance(data, Blob) and (place := self._unclaimed_place(data)):
                 self._in_source[key] = data
@@ -99,8 +98,8 @@ class Weights:
                 set_external(tensor, external_fields(tensor) | self._places[key]._asdict())
                 set_external(twin, {"location": key.hex()})
 
-        job_key = self._entries.digest("packed", *runtime().values(), described.SerializeToString())
-        with self._entries.claim(job_key, self._hold) as claim:
+        job_key = Entries.digest("packed", *runtime().values(), described.SerializeToString())
+        with self._keys.claim(job_key, self._hold) as claim:
             if not claim.found:
                 try:
                     with self.in_sources(keys.values()):
@@ -113,7 +112,7 @@ class Weights:
         for name, key in keys.items():
             if key not in self._stored:
                 offset = int(entry.note[name]["offset"])
-                self._note_stored(key, self._entries.alias(key, entry, offset), offset)
+                self._note_stored(key, self._keys.alias(key, entry, offset), offset)
         location = {"location": entry.path.name}
         return [
             (job.tensors[name], location | entry.note[name])
@@ -125,10 +124,10 @@ class Weights:
         """Store a weight as it is, unless it came along with a packed one. Gives its fields."""
         key = self._key_of(tensor)
         if key not in self._stored:
-            with self._entries.claim(key, self._hold) as claim:
+            with self._keys.claim(key, self._hold) as claim:
                 if not claim.found:
                     if key in self._in_source:
-                        _write(self._in_source[key], claim.path)
+                        claim.write(self._in_source[key])
                     else:
                         (self._claim.folder / key.hex()).rename(claim.path)
                     claim.publish(0)
@@ -144,12 +143,12 @@ class Weights:
     def _unclaimed_place(self, blob: Blob) -> Place | None:
         """A weight and its first rows start at one place, which can stand for only one of them."""
         place = _place_in_source(blob)
-        return None if place in self._keys else place
+        return None if place in self._key_at else place
 
     def _key_of(self, tensor: TensorProto) -> bytes:
         place = place_of(tensor)
         assert place is not None
-        return self._keys[place]
+        return self._key_at[place]
 
     def _note_stored(self, key: bytes, entry: Entry, offset: int) -> None:
         self._stored[key] = entry, offset
@@ -159,7 +158,7 @@ class Weights:
             (self._claim.folder / key.hex()).unlink()
 
     def _note_place(self, key: bytes, place: Place) -> None:
-        self._places[key], self._keys[place] = place, key
+        self._places[key], self._key_at[place] = place, key
 
 
 def _place_in_source(blob: Blob) -> Place | None:
