@@ -162,9 +162,7 @@ def sharing():
             yield Figure(what, ours, "MiB", DEFAULT, pss(DEFAULT, groups), max_ratio=target)
             yield Figure(what, ours, "MiB", BY_HAND, pss(BY_HAND, groups))
         yield Figure("Disk for four shapes", sizes[-1], "MiB", "one", sizes[0], max_ratio=1.02)
-        yield Figure(
-            "Disk for four shapes", sizes[-1], "MiB", BY_HAND, disk(stores[BY_HAND]) / MiB
-        )
+        yield Figure("Disk for four shapes", sizes[-1], "MiB", BY_HAND, disk(stores[BY_HAND]) / MiB)
 
 
 def _run_times(path, cases):

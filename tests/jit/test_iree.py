@@ -87,7 +87,9 @@ def test_it_says_what_it_cannot_do(loader, model, option):
 
 def test_an_operator_that_it_cannot_compile_is_named_and_nothing_is_stored(loader, tmp_path, capfd):
     ends = [value("x", [1, 1, 4, 4])], [value("y", [1, 1, 3, 3])]
-    model = model_of([node("LpPool", ["x"], ["y"], kernel_shape=[2, 2], auto_pad="SAME_UPPER")], [], *ends)
+    model = model_of(
+        [node("LpPool", ["x"], ["y"], kernel_shape=[2, 2], auto_pad="SAME_UPPER")], [], *ends
+    )
     model.graph.output[0].type.tensor_type.ClearField("shape")
     with pytest.raises(arena.FormatError, match=r"IREE cannot.*LpPool"):
         loader.compile(write(model, tmp_path / "m.onnx"), name="pool", **IREE)

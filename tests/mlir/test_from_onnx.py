@@ -11,8 +11,8 @@ from packaging.version import Version
 
 import arena
 from arena.mlir._skeleton import skeleton
-from tests.mlir.modules import operations
 from benchmarks import iree_by_hand
+from tests.mlir.modules import operations
 from tests.mlir.running import in_iree, keep_weights
 from tests.onnx.builders import X, dense, weights_everywhere
 from tests.onnx.fold.support import model, normal, run
