@@ -35,8 +35,17 @@ typedef enum {
     ARENA_PINNED = -1005,        /* the bytes would have to move, but a view points at them */
     ARENA_SHORT_FILE = -1006,    /* a file ended before the bytes that were asked for */
     ARENA_SPILL_LOST = -1007,    /* the spill file did not give back what was written to it */
-    ARENA_UNMAPPABLE = -1008,    /* the file can be read, but its file system cannot map it */
+    ARENA_UNMAPPABLE = -1008,    /* the file can be read, but not safely mapped */
 } arena_status;
+
+typedef enum {
+    ARENA_MAP_WRITABLE = 1, /* a page that is written becomes a copy that only this mapping sees */
+    ARENA_MAP_TRUSTED = 2,  /* the caller knows that nobody writes to the file */
+    ARENA_MAP_MAY_COPY = 4, /* if the file cannot be leased, map a nameless copy of the range */
+} arena_map_option;
+
+/* Tells whether an open file has been written. */
+typedef struct arena_watch arena_watch;
 
 enum {
     ARENA_MAX_RANK = 64,

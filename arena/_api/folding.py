@@ -1,4 +1,4 @@
-"""What a folder may do, and what it did. The same for every host."""
+"""What a fold may do, and what it did. The same for every host."""
 
 from __future__ import annotations
 
@@ -21,13 +21,13 @@ Reason = Literal[
     "random",  # the result differs between runs
     "shared",  # a fusion would change a value that something else reads
     "overridable",  # an operand is only the default of an input
-    "unsupported",  # the folder cannot compute or store the result
+    "unsupported",  # the result cannot be computed or stored
 ]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class FoldPolicy:
-    """What a folder may do. Operators are named as their host does: `Transpose`, `arith.addf`.
+    """What a fold may do. Operators are named as their host does: `Transpose`, `arith.addf`.
 
     Attributes:
         allowance: The bytes by which all folds together may grow the model's constants,
@@ -92,6 +92,12 @@ class FoldReport:
             "folded": dict(self.folded.most_common()),
             "left": [left._asdict() for left in self.left],
         }
+
+    @classmethod
+    def from_dict(cls, facts: dict[str, Any]) -> FoldReport:
+        """The report that `to_dict` gave these facts."""
+        left = [Left(**each) for each in facts["left"]]
+        return cls(**facts | {"folded": Counter(facts["folded"]), "left": left})
 
     def __str__(self) -> str:
         lines = [

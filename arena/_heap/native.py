@@ -19,6 +19,9 @@ Bytes = NDArray[np.uint8]
 LARGE: int = lib.ARENA_LARGE
 ZEROED: int = lib.ARENA_ZEROED
 SCRATCH: int = lib.ARENA_SCRATCH
+MAP_WRITABLE: int = lib.ARENA_MAP_WRITABLE
+MAP_TRUSTED: int = lib.ARENA_MAP_TRUSTED
+MAP_MAY_COPY: int = lib.ARENA_MAP_MAY_COPY
 PRODUCT_DEPTH: int = lib.ARENA_PRODUCT_DEPTH
 
 _LEAST_WORKING_MEMORY = 256
@@ -149,13 +152,10 @@ class Heap:
         self._check(lib.arena_draft(self._heap, size, purpose, lease.view), size)
         return lease
 
-    def draft_file(
-        self, descriptor: int, offset: int, size: int, private: bool = False
-    ) -> Lease | None:
-        """A mapping, or None if the file system has none. A private one is copy-on-write."""
+    def draft_file(self, descriptor: int, offset: int, size: int, options: int) -> Lease | None:
+        """A mapping that no write to the file changes, or None if there can be none."""
         lease = Lease()
-        map_file = lib.arena_draft_file_copy if private else lib.arena_draft_file
-        status = map_file(self._heap, descriptor, offset, size, lease.view)
+        status = lib.arena_draft_file(self._heap, descriptor, offset, size, options, lease.view)
         if status == lib.ARENA_UNMAPPABLE:
             return None
         if status not in (lib.ARENA_OK, lib.ARENA_CLOSED, -errno.ENOMEM):
@@ -314,6 +314,25 @@ def read_file(descriptor: int, offset: int, to: int, selection: Selection) -> bo
     if status not in (lib.ARENA_OK, lib.ARENA_SHORT_FILE):
         raise OSError(-status, os.strerror(-status))
     return not status
+
+
+class Watch:
+    """Tells whether an open file was written, even with its size and date kept."""
+
+    def __init__(self, descriptor: int, path: str) -> None:
+        watch = lib.arena_watch_file(descriptor, os.fsencode(path))
+        if not watch:
+            raise OutOfMemoryError("the operating system refused memory to watch a file")
+        self._watch = ffi.gc(watch, lib.arena_unwatch)
+
+    def close(self) -> None:
+        """Call it before the descriptor is closed."""
+        ffi.release(self._watch)
+
+    def has_changed(self) -> bool:
+        if (status := lib.arena_has_changed(self._watch)) < 0:
+            raise OSError(-status, os.strerror(-status))
+        return bool(status)
 
 
 def drop_file_pages(address: int, size: int) -> None:

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 from arena import Blob, Context, FoldPolicy
 from arena._heap.arguments import as_size as as_size
+from arena._heap.capsules import open_capsule as open_capsule
 
 
 def require_context(ctx: object) -> None:

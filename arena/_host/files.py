@@ -6,108 +6,107 @@ import ctypes
 import errno
 import os
 import stat
+import threading
+import zlib
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from typing import TYPE_CHECKING, BinaryIO, TypeAlias
 
 from arena._heap.threads import alongside
+from arena._host import ownership, permissions
 from arena._host.hidden_files import HiddenNames
+from arena._host.paths import StrPath as StrPath
+from arena._host.paths import links_and_end
+from arena._host.paths import protect_inputs as protect_inputs
 from arena._host.syncing import sync
 
 if TYPE_CHECKING:
     from arena import Blob
 
-StrPath: TypeAlias = str | os.PathLike[str]
 Progress: TypeAlias = Callable[[int, int], object]
 Piece: TypeAlias = "bytes | bytearray | Blob"
 
 # Below this, a piece is mostly Python's work, and two threads would only trade the GIL.
 _WORTH_A_THREAD = 256 * 1024
-_MOST_LINKS = 41  # Linux gives up after 40.
+_NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP)
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 # Not os.posix_fallocate, which writes to every block where the file system cannot reserve them.
 _fallocate = getattr(ctypes.CDLL(None), "fallocate", None)
 _KEEP_SIZE = 1
-
-
-def protect_inputs(targets: Iterable[StrPath], inputs: Iterable[StrPath]) -> None:
-    """Raise `ValueError` if a file that is renamed onto a target would take an input away.
-
-    Any spelling of a path counts, and so does each link on the way to an input. Another link to
-    an input may be replaced, since what it points to stays.
-    """
-    if loss := next(_losses(targets, inputs), None):
-        target, source = loss
-        what = "part of the input" if target == source else f"the input's file {source}"
-        raise ValueError(f"{target} is {what}, and would be lost. Choose another name.")
-
-
-def is_among(target: StrPath, inputs: Iterable[StrPath]) -> bool:
-    """Whether to replace or remove `target` would take one of the inputs away."""
-    return any(_losses([target], inputs))
-
-
-def _losses(targets: Iterable[StrPath], inputs: Iterable[StrPath]) -> Iterator[tuple[str, str]]:
-    replaced = {entry: target for target in targets if (entry := _entry(os.fspath(target)))}
-    for source in inputs if replaced else ():
-        for step in _links_and_end(os.fspath(source)):
-            if (entry := _entry(step)) in replaced:
-                yield os.fspath(replaced[entry]), os.fspath(source)
-
-
-def _entry(path: str) -> tuple[int, ...] | None:
-    """Which name of which file this is, however the path is spelt."""
-    try:
-        folder, status = os.stat(os.path.dirname(path) or os.curdir), os.lstat(path)
-    except OSError:
-        return None
-    return folder.st_ino, status.st_dev, status.st_ino
-
-
-def _links_and_end(path: str) -> Iterator[str]:
-    for _ in range(_MOST_LINKS):
-        yield path
-        if not os.path.islink(path):
-            return
-        path = os.path.join(os.path.dirname(path), os.readlink(path))
+_sync_file_range = getattr(ctypes.CDLL(None), "sync_file_range", None)
+_START_WRITING, _SECONDS_BETWEEN_STARTS, _WORTH_WRITING_EARLY = 2, 0.005, 8 << 20
 
 
 @contextmanager
-def replacing(*paths: StrPath) -> Iterator[tuple[BinaryIO, ...]]:
-    """Give one new file for each path, and rename them into place, in order, after the block.
+def replacing(
+    *paths: StrPath, sources: Collection[permissions.File] = (), unless_all_exist: bool = False
+) -> Iterator[tuple[BinaryIO, ...]]:
+    """Give one new file for each path. After the block, sync them and rename them, in order.
 
     If anything fails, the old files stay whole and nothing is left behind. The new files have
     no name while they are written, where the file system allows it, and what a kill leaves is
-    cleared by the next writer in that folder. A symbolic link is replaced, not followed, and an
-    old file's permissions carry over. If there is an old file, all new ones are synced first,
-    so that a power cut cannot take both.
+    cleared by the next writer in that folder. Writers of the same paths rename one after the
+    other. A symbolic link is replaced, not followed. An old file's owner and permissions carry
+    over, also to new files beside it, and only those who can read `sources` can read any.
+
+    `unless_all_exist` raises `FileExistsError` if they all do when their turn comes.
     """
     targets = [os.fspath(path) for path in paths]
+    old = list(filter(_is_replaceable_file, targets))
     with ExitStack() as cleanup:
         hidden = {folder: HiddenNames(folder, cleanup) for folder in set(map(_folder, targets))}
-        drafts = [_Draft(target, hidden[_folder(target)], cleanup) for target in targets]
+        drafts = []
+        for target in targets:
+            like = target if target in old else old[-1] if old else None
+            drafts.append(_Draft(target, hidden[_folder(target)], cleanup, like, sources))
         try:
             yield tuple(draft.file for draft in drafts)
-            replaces = any(map(os.path.lexists, targets))
             for draft in drafts:
-                draft.finish(synced=replaces)
+                draft.finish()
         except OSError as error:
             if error.filename is None and error.errno in _NO_ROOM:
                 error.filename = drafts[0].target
             raise
-        with ExitStack() as undo:
+        with naming_lock(*targets), ExitStack() as undo:
+            if unless_all_exist and all(map(os.path.exists, targets)):
+                raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST), targets[-1])
             for draft in drafts[:-1]:
                 draft.publish(undo)
-                if replaces:  # Later files may refer to this one, so it reaches the disk first.
-                    with _blaming(draft.target), suppress(PermissionError):
-                        sync(_folder(draft.target))
+                # Later files may refer to this one, so its name reaches the disk first.
+                with _blaming(draft.target), suppress(PermissionError):
+                    sync(_folder(draft.target))
             # Nothing can fail after the last rename, so that one needs no way back.
             drafts[-1].publish(None)
             undo.pop_all()
-        if replaces:
-            _quietly(sync, _folder(targets[-1]))
+        _quietly(sync, _folder(targets[-1]))
+
+
+@contextmanager
+def naming_lock(*paths: StrPath) -> Iterator[None]:
+    """Keep other writers from renaming files onto these paths."""
+    locks = {}
+    for path in map(os.fspath, paths):
+        # Named as hidden files are, so that any writer clears it after a kill.
+        stem = zlib.crc32(os.fsencode(os.path.basename(path).casefold()))
+        locks[os.path.join(os.path.realpath(_folder(path)), f".arena-{stem:016x}.tmp")] = path
+    with ExitStack() as held:
+        for lock in sorted(locks):
+            with _blaming(locks[lock]):
+                try:
+                    held.enter_context(ownership.own(lock, _share))
+                except OSError as error:
+                    if error.errno not in _NO_LOCKS:
+                        raise
+            held.callback(_quietly, os.unlink, lock)
+        yield
+
+
+def _share(lock: ownership.Descriptor) -> None:
+    """The next writer may be another user."""
+    if os.fstat(lock.number).st_nlink == 1:
+        _quietly(os.fchmod, lock.number, 0o666)
 
 
 def _folder(path: str) -> str:
@@ -117,28 +116,34 @@ def _folder(path: str) -> str:
 class _Draft:
     """A file on its way to `target`. `cleanup` closes it."""
 
-    def __init__(self, target: str, hidden: HiddenNames, cleanup: ExitStack) -> None:
+    def __init__(
+        self,
+        target: str,
+        hidden: HiddenNames,
+        cleanup: ExitStack,
+        like: str | None,
+        sources: Collection[permissions.File],
+    ) -> None:
         self.target = target
         self._hidden = hidden
         self._name = ""
-        old_mode = _permissions(target)
         with _blaming(target):
             descriptor = _open_unnamed(_folder(target))
             if descriptor is None:
                 self._name = hidden.new()
                 descriptor = os.open(self._name, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o666)
-        self.file: BinaryIO = os.fdopen(descriptor, "r+b")
-        cleanup.callback(_quietly, self.file.close)
-        if old_mode is not None:
-            _quietly(os.fchmod, descriptor, old_mode)  # FAT has no permissions.
+            self.file: BinaryIO = os.fdopen(descriptor, "r+b")
+            cleanup.callback(_quietly, self.file.close)
+            if like is not None:
+                permissions.inherit(descriptor, like)
+            permissions.restrict(descriptor, sources, like)
 
-    def finish(self, *, synced: bool) -> None:
+    def finish(self) -> None:
         """Do all that can fail for lack of room, while the old files are still in place."""
         self.file.flush()
         descriptor = self.file.fileno()
         with _blaming(self.target):
-            if synced:
-                sync(descriptor)
+            sync(descriptor)
             if not self._name:
                 self._name = self._hidden.new()
                 # Only with a `dir_fd` does Python ask the kernel to follow the link in /proc.
@@ -157,22 +162,22 @@ class _Draft:
             os.replace(self._name, self.target)
 
 
-def _permissions(target: str) -> int | None:
-    """The permissions of the file to be replaced, if there is one. Refuses all but plain files."""
+def _is_replaceable_file(target: str) -> bool:
+    """False if there is nothing. Raises for all but plain files."""
     try:
         mode = os.stat(target).st_mode
     except FileNotFoundError:
-        return None
+        return False
     if stat.S_ISDIR(mode):
         raise IsADirectoryError(errno.EISDIR, "Is a folder: name a file to write", target)
     if not stat.S_ISREG(mode) or _leads_to_a_descriptor(target):
         raise OSError(errno.EINVAL, "Is a pipe, socket or device: name a file to write", target)
-    return mode & 0o777
+    return True
 
 
 def _leads_to_a_descriptor(path: str) -> bool:
     """Such as /dev/stdout when that is redirected to a file. A rename would replace the link."""
-    folders = (os.path.realpath(_folder(step)) for step in _links_and_end(path))
+    folders = (os.path.realpath(_folder(step)) for step in links_and_end(path))
     return any(folder.startswith(("/proc/", "/dev/fd")) for folder in folders)
 
 
@@ -238,7 +243,10 @@ def write_pieces(file: BinaryIO, pieces: Iterable[Piece], progress: Progress | N
 
     if progress:
         progress(0, total)
-    with alongside(help_out) if len(large) > 1 else nullcontext():
+    with (
+        _writing_back(descriptor) if total >= _WORTH_WRITING_EARLY else nullcontext(),
+        alongside(help_out) if len(large) > 1 else nullcontext(),
+    ):
         try:
             for queue in (small, large):
                 for size in _drain(queue, descriptor):
@@ -251,6 +259,22 @@ def write_pieces(file: BinaryIO, pieces: Iterable[Piece], progress: Progress | N
         progress(total, total)
     file.seek(start + total)
     return total
+
+
+@contextmanager
+def _writing_back(descriptor: int) -> Iterator[None]:
+    """Keep the disk busy during the block, so that the sync after it has little left to do."""
+    done = threading.Event()
+
+    def start_writes() -> None:
+        while _sync_file_range and not done.wait(_SECONDS_BETWEEN_STARTS):
+            _sync_file_range(descriptor, ctypes.c_int64(0), ctypes.c_int64(0), _START_WRITING)
+
+    with alongside(start_writes):
+        try:
+            yield
+        finally:
+            done.set()
 
 
 def _size(piece: Piece) -> int:

@@ -1,4 +1,4 @@
-"""The judge that applies a fold policy, for the folders of all hosts."""
+"""The judge that applies a fold policy, for all hosts."""
 
 # Older pickles look for the policy, the report and its lines in this module.
 from arena._api.folding import FoldPolicy, FoldReport, Left, Reason
@@ -10,7 +10,7 @@ _LEAST_ALLOWANCE = 64 << 10
 
 
 class Refusal(Exception):
-    """Raised inside a folder to leave one fold. It ends in the report, never with the caller."""
+    """Raised to leave one fold. It ends in the report, never with the caller."""
 
     def __init__(self, reason: Reason, detail: str) -> None:
         super().__init__(detail)

@@ -1,4 +1,4 @@
-"""The files under mapped blobs, for hosts that write or keep files."""
+"""The files under mapped blobs, for hosts that write, keep or borrow from them."""
 
 import math
 import os
@@ -8,9 +8,13 @@ from typing import Any
 import numpy as np
 
 from arena import Blob, Context
+from arena._heap import native
 from arena._heap.arguments import as_dtype, as_shape
+from arena._heap.mapped_file import WORTH_A_MAPPING
 from arena._heap.reopened_file import ReopenedFile
 from arena._heap.sources import Mapped, source_of
+from arena._lazy import lending
+from arena._lazy.runs import Run, existing_run
 
 Vouch = Callable[[os.stat_result | None], object]
 
@@ -37,13 +41,37 @@ def voucher_of(blob: Blob) -> Vouch | None:
     return source.file.vouch
 
 
-def files_under(blobs: Iterable[Blob]) -> set[str]:
-    """The paths that these blobs and their operands were mapped from."""
-    paths, seen, pending = set(), set(), list(blobs)
+def files_under(blobs: Iterable[Blob]) -> dict[str, str | int]:
+    """The paths that these blobs and their operands were mapped from.
+
+    Each gives its descriptor if it has one, which outlasts a renaming, or else itself.
+    """
+    files: dict[str, str | int] = {}
+    seen, pending = set(), list(blobs)
     while pending:
         if (blob := pending.pop()) not in seen:
             seen.add(blob)
             pending += blob.operands
             if isinstance(source := source_of(blob), Mapped):
-                paths.add(source.file.path)
-    return paths
+                file = source.file
+                files[file.path] = file.path if file.keeper else file.descriptor
+    return files
+
+
+def view_in_file(blob: Blob) -> native.Bytes | None:
+    """The blob's bytes, if they lie in a file in order and aligned, and so can be paged out."""
+    match existing_run(blob):
+        case Run(_, Mapped(file, start), offset) if blob.nbytes >= WORTH_A_MAPPING:
+            if (start + offset) % blob.dtype.alignment == 0:
+                return file.view(start + offset, blob.nbytes)
+    return None
+
+
+def page_out(view: native.Bytes) -> None:
+    """Take a read-only mapping of a file out of resident memory, until it is read again."""
+    native.drop_file_pages(native.address_of(view), view.nbytes)
+
+
+def lend_unaligned(blob: Blob) -> memoryview:
+    """As `Blob.lend`, but a large mapped blob is lent where it lies, at whatever offset."""
+    return lending.lend(blob._factory.heap, blob._factory.registry, blob, aligned=False)

@@ -8,6 +8,7 @@ import math
 import os
 import re
 import stat
+from contextlib import suppress
 from importlib import import_module
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
@@ -16,8 +17,8 @@ import numpy as np
 
 from arena import Blob, Context, FormatError
 from arena._host.arguments import require_context
-from arena._host.files import StrPath
-from arena._host.impostors import impostor
+from arena._host.file_kinds import HEAD_BYTES, wrong_kind
+from arena._host.paths import StrPath, stays_with
 
 CODES = {
     "bool": "BOOL",
@@ -43,7 +44,7 @@ _SHARD = re.compile(r".*-[0-9]+-of-[0-9]+\.safetensors")
 def load_safetensors(ctx: Context, path: StrPath) -> dict[str, Blob]:
     """Map the tensors of a safetensors file, or of a checkpoint in shards by its index or folder.
 
-    Only headers are read, and their metadata is dropped. Raises `FormatError` if a file is
+    Only headers are read. Raises `FormatError` if a file is
     damaged, disagrees with the index, or has a dtype that no blob can hold.
     """
     require_context(ctx)
@@ -58,6 +59,18 @@ def files_of(path: StrPath) -> list[StrPath]:
     """Every file that `load_safetensors` reads."""
     main = _main_file(path)
     return [main, *(dict.fromkeys(_shard_of(main).values()) if _is_index(main) else ())]
+
+
+def metadata_of(descriptor: int) -> dict[str, str]:
+    """The `__metadata__` of an open file, or nothing if that is not safetensors."""
+    start = os.pread(descriptor, 9, 0)
+    size = int.from_bytes(start[:8], "little")
+    if re.match(START, start, re.DOTALL) and size <= MAX_HEADER:
+        with suppress(ValueError, RecursionError, AttributeError):
+            header = os.pread(descriptor, size, 8)
+            found = json.loads(header).get(METADATA, {})
+            return {key: value for key, value in found.items() if isinstance(value, str)}
+    return {}
 
 
 def is_safetensors(path: StrPath) -> bool:
@@ -105,16 +118,23 @@ def _shard_of(index: StrPath) -> dict[str, Path]:
     try:
         content = json.loads(text, object_pairs_hook=_without_repeats)
     except (ValueError, RecursionError) as error:
-        mistake = None if text.lstrip().startswith(b"{") else impostor(text[:256])
+        mistake = None if text.lstrip().startswith(b"{") else wrong_kind(text)
         raise FormatError(f"{where}: the file {mistake or f'is damaged: {error}'}") from None
     shards = content.get("weight_map") if isinstance(content, dict) else None
     if not shards or not isinstance(shards, dict):
         raise FormatError(f"{where}: this JSON is not an index of shards: it has no 'weight_map'")
+    paths: dict[str, Path] = {}
     for name, shard in shards.items():
-        # Links are followed, since a Hugging Face cache is made of them.
-        if not isinstance(shard, str) or re.search(r"^/|^$|\0|(^|/)\.\.(/|$)", shard):
-            raise FormatError(f"{where}: {shard!r}, of tensor {name!r}, is no file of its folder")
-    paths = {shard: Path(where).parent / shard for shard in set(shards.values())}
+        if isinstance(shard, str) and shard in paths:
+            continue
+        if not (
+            isinstance(shard, str) and shard and "\0" not in shard and stays_with(where, shard)
+        ):
+            raise FormatError(
+                f"{where}: {shard!r}, of tensor {name!r}, is no file of its folder. "
+                "Shards must be beside the index or below it, also after links."
+            )
+        paths[shard] = Path(where).parent / os.path.normpath(shard)
     return {name: paths[shard] for name, shard in shards.items()}
 
 
@@ -185,7 +205,7 @@ def _read_header(file: BinaryIO, file_size: int) -> dict[str, Any]:
     start = file.read(8)
     size = int.from_bytes(start, "little")
     # Only once the size has proved wrong, since a right one may begin like anything.
-    if 8 + size > file_size and (mistake := impostor(start + file.read(256))):
+    if 8 + size > file_size and (mistake := wrong_kind(start + file.read(HEAD_BYTES))):
         raise FormatError(f"the file {mistake}")
     if size > MAX_HEADER:
         raise FormatError(

@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 
 from arena._heap import native
+from arena._heap.capsules import open_capsule
 from arena._heap.mapped_file import WORTH_A_MAPPING
-from arena._heap.native import Array, Heap
+from arena._heap.native import Array, Heap, Lease
 from arena._heap.sources import Handle, Mapped
 from arena._lazy import reading
 from arena._lazy.runs import existing_run, size_of
@@ -55,14 +56,6 @@ class _Versioned(ctypes.Structure):
     )
 
 
-_capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(
-    ("PyCapsule_GetName", ctypes.pythonapi)
-)
-_capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
-    ("PyCapsule_GetPointer", ctypes.pythonapi)
-)
-
-
 def export(heap: Heap, blob: Handle, options: dict[str, Any]) -> Any:
     """The capsule for `__dlpack__(**options)`."""
     dtype = blob._dtype
@@ -81,19 +74,19 @@ def _memory_for(heap: Heap, blob: Handle, options: dict[str, Any]) -> Array:
     run = existing_run(blob)
     if run is None or options.get("copy"):
         return reading.view(heap, blob)  # it is computed anew, or NumPy copies it
-    if isinstance(run.source, Mapped):
-        least = WORTH_A_MAPPING if options.get("copy") is None else 1
-        size, offset = size_of(blob), run.source.offset + run.offset
-        if size >= least and offset % blob._dtype.alignment == 0:
-            # A write to a private mapping copies one page, and reaches neither file nor blob.
-            mapping = run.source.file.map_alone(offset, size, private=True)
-            if mapping is not None:
-                memory = native.expose(mapping.address, size, mapping)
-                return np.ndarray(blob._shape, blob._dtype, memory)
-    elif "copy" in options:
+    if not isinstance(run.source, Mapped):
         # NumPy, which obeys the flag, always names `copy`. torch does only if its caller did.
-        return reading.view(heap, blob)
-    return reading.view(heap, blob).copy()
+        view = reading.view(heap, blob)
+        return view if "copy" in options else view.copy()
+    file, size, offset = run.source.file, size_of(blob), run.source.offset + run.offset
+    least = WORTH_A_MAPPING if options.get("copy") is None else 1
+    is_mappable = size >= least and offset % blob._dtype.alignment == 0
+    # A write to a private mapping copies one page, and reaches neither file nor blob.
+    mapping = file.map_alone(offset, size, writable=True) if is_mappable else None
+    owner = mapping or reading.view(heap, blob).copy()
+    address = owner.address if isinstance(owner, Lease) else native.address_of(owner)
+    memory = native.expose(address, size, (owner, file.keeper))
+    return np.ndarray(blob._shape, blob._dtype, memory)
 
 
 def _read_only(array: Array) -> Array:
@@ -102,8 +95,7 @@ def _read_only(array: Array) -> Array:
 
 
 def _set_type_code(capsule: object, code: int) -> None:
-    name = _capsule_name(capsule)
-    address = _capsule_pointer(capsule, name)
+    name, address = open_capsule(capsule)
     if name == b"dltensor":
         _Tensor.from_address(address).code = code
         return

@@ -1,11 +1,9 @@
 """`arena export`: a model's constants, as safetensors or as C."""
 
 import argparse
-import os
-from collections.abc import Sequence
+import dataclasses
 
 import arena
-from arena._host.files import StrPath, protect_inputs
 from arena.cli._output import Commands, format_size, print_json, print_table, progress_bar
 
 _EXAMPLES = """\
@@ -45,58 +43,18 @@ def add_parser(commands: Commands) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from arena._host.safetensors import is_safetensors
-    from arena.export import save_safetensors, to_c
-
-    format_name = args.format or _implied_format(args.output)
-    if format_name != "c" and (args.prefix is not None or args.no_embed):
-        raise ValueError("--prefix and --no-embed are options for C: add --format c")
-
-    with arena.Context() as ctx, progress_bar("export") as progress:
-        blobs, inputs = _read(ctx, args.input)
-        if format_name == "c":
-            prefix = "weights" if args.prefix is None else args.prefix
-            paths = [os.path.join(args.output, prefix + end) for end in (".h", ".S", ".bin")]
-            protect_inputs(paths, inputs)
-            to_c(blobs, args.output, prefix, embed=not args.no_embed, progress=progress)
-        else:
-            paths = [args.output]
-            # A safetensors file that replaces itself has all its tensors still.
-            if len(inputs) > 1 or not is_safetensors(args.input):
-                protect_inputs(paths, inputs)
-            save_safetensors(blobs, args.output, progress=progress)
-        nbytes = sum(blob.nbytes for blob in blobs.values())
-
-    files = {path: os.path.getsize(path) for path in paths}
-    if args.json:
-        print_json({"format": format_name, "tensors": len(blobs), "bytes": nbytes, "files": files})
-    else:
-        plural = "" if len(blobs) == 1 else "s"
-        print(f"Exported {len(blobs):,} tensor{plural} of {format_size(nbytes)}:")
-        print_table([(path, format_size(size)) for path, size in files.items()], "<>")
-
-
-def _implied_format(output: str) -> str:
-    if output.endswith(os.sep) or os.path.isdir(output):
-        return "c"
-    # Safetensors under such a name is a slip, and may replace the user's model or source.
-    if output.lower().endswith((".c", ".h", ".s", ".onnx")):
-        raise ValueError(
-            f"{output} is not named like safetensors: "
-            "for C give a folder and --format c, else add --format safetensors"
+    with progress_bar("export") as progress:
+        report = arena.export.export_file(
+            args.input,
+            args.output,
+            format=args.format,
+            prefix=args.prefix,
+            embed=not args.no_embed,
+            progress=progress,
         )
-    return "safetensors"
-
-
-def _read(ctx: arena.Context, path: str) -> tuple[dict[str, arena.Blob], Sequence[StrPath]]:
-    """The constants of a model, and all its files."""
-    from arena._host import safetensors
-
-    if safetensors.is_safetensors(path):
-        return safetensors.load_safetensors(ctx, path), safetensors.files_of(path)
-
-    from arena._graph.model import files_of
-    from arena.onnx import constants, load
-
-    model = load(ctx, path)
-    return constants(model), files_of(model)
+    if args.json:
+        print_json(dataclasses.asdict(report))
+    else:
+        plural = "" if report.tensors == 1 else "s"
+        print(f"Exported {report.tensors:,} tensor{plural} of {format_size(report.bytes)}:")
+        print_table([(path, format_size(size)) for path, size in report.files.items()], "<>")

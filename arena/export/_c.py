@@ -11,6 +11,7 @@ from typing import Any
 
 from arena import Blob
 from arena._host.files import Progress, StrPath, replacing, write_pieces
+from arena._host.mapping import files_under
 from arena.export._binary import MAGIC, Binary, DLDataType, lay_out
 from arena.export._tensors import Tensor, checked_tensors, protect_sources
 
@@ -63,6 +64,18 @@ def to_c(
     Equal tensors are stored once, and equal inputs give identical files. The bytes are streamed,
     and `progress(done, total)` counts them. A failure leaves `folder` as it was.
     """
+    write_c(blobs, folder, prefix, embed, (), progress)
+
+
+def write_c(
+    blobs: Mapping[str, Blob],
+    folder: StrPath,
+    prefix: str,
+    embed: bool,
+    inputs: Sequence[StrPath],
+    progress: Progress | None,
+) -> None:
+    """`to_c`, with files that are no more readable than `inputs`."""
     _check_prefix(prefix)
     tensors = checked_tensors(blobs, _DTYPES, "DLPack")
     for name, _, _ in tensors:
@@ -71,8 +84,10 @@ def to_c(
                 f"the tensor name {name!r} has a NUL, which ends a C string: rename it"
             )
     paths = [Path(folder, prefix + suffix) for suffix in (".bin", ".S", ".h")]
-    protect_sources(blobs, paths, MAGIC)
-    with _made(Path(folder)), replacing(*paths) as (data, assembly, header):
+    sources = files_under(blobs.values())
+    protect_sources(sources, paths, MAGIC)
+    with _made(Path(folder)), replacing(*paths, sources=[*sources.values(), *inputs]) as files:
+        data, assembly, header = files
         binary = lay_out(tensors)
         write_pieces(data, binary.pieces, progress)
         stamp = _stamp(data) if embed else None

@@ -7,8 +7,7 @@ from typing import Generic, NamedTuple, TypeVar
 
 from arena import Blob
 from arena._host.arguments import require_named_blobs
-from arena._host.files import StrPath, protect_inputs
-from arena._host.mapping import files_under
+from arena._host.paths import StrPath, protect_inputs
 
 Code = TypeVar("Code")
 
@@ -42,8 +41,8 @@ def checked_tensors(
     return sorted(tensors, key=lambda tensor: tensor.name)
 
 
-def protect_sources(blobs: Mapping[str, Blob], targets: Iterable[StrPath], start: bytes) -> None:
-    """Refuse to replace a file that the blobs are mapped from, unless it is an earlier export.
+def protect_sources(sources: Iterable[str], targets: Iterable[StrPath], start: bytes) -> None:
+    """Refuse to replace a file that blobs are mapped from, unless it is an earlier export.
 
     That is one whose first bytes match the pattern `start`.
     """
@@ -55,4 +54,4 @@ def protect_sources(blobs: Mapping[str, Blob], targets: Iterable[StrPath], start
             return not re.match(start, file.read(16), re.DOTALL)
 
     if at_risk := list(filter(is_another_file, targets)):
-        protect_inputs(at_risk, files_under(blobs.values()))
+        protect_inputs(at_risk, sources)

@@ -4,11 +4,12 @@ Each project ships the bindings under its own package (`iree.compiler.ir`, `jaxl
 and objects of one build mean nothing to another. So none is imported: each object names its own.
 """
 
-import ctypes
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, TypeAlias
+
+from arena._host.arguments import open_capsule
 
 # No build's classes can stand for another's, so these names only document.
 Bindings: TypeAlias = Any
@@ -20,19 +21,12 @@ Attribute: TypeAlias = Any
 Type: TypeAlias = Any
 
 _resource_kinds: dict[Bindings, object] = {}
-_capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(
-    ("PyCapsule_GetName", ctypes.pythonapi)
-)
-_capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
-    ("PyCapsule_GetPointer", ctypes.pythonapi)
-)
 
 
 def bindings(obj: object, *kinds: str) -> Bindings:
     """The `ir` module of the build that made `obj`, which must be of one of the classes `kinds`."""
     for base in type(obj).__mro__:
-        name = base.__name__.removeprefix("_Base")  # Older builds have a _BaseContext.
-        if base.__module__.endswith("_mlir.ir") and (not kinds or name in kinds):
+        if base.__module__.endswith("_mlir.ir") and (not kinds or base.__name__ in kinds):
             return sys.modules[base.__module__]
     raise TypeError(f"expected an MLIR {' or '.join(kinds)}, not {type(obj).__name__}")
 
@@ -108,9 +102,9 @@ def symbol_of(operation: Operation) -> str:
     return str(operation.attributes["sym_name"].value_bytes, "utf-8", "replace")
 
 
-def capsule_address(capsule: object) -> int:
-    """The C pointer in a capsule. That of `obj._CAPIPtr` outlives the wrapper `obj`."""
-    return int(_capsule_pointer(capsule, _capsule_name(capsule)))
+def address_of(obj: Any) -> int:
+    """The C pointer that a wrapper stands for, through the capsule that MLIR offers other code."""
+    return open_capsule(obj._CAPIPtr)[1]
 
 
 @contextmanager

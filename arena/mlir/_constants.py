@@ -65,9 +65,6 @@ def resource(blob: Blob, mlir_type: Type, *, aligned: bool = True) -> Attribute:
 def dense(value: Blob, mlir_type: Type) -> Attribute:
     """A dense attribute with a copy of the blob, which stays as long as its MLIR context."""
     ir, array = bindings(mlir_type), value.numpy().reshape(-1)
-    if array.dtype == np.bool_ and array.size:  # Builds differ in whether they pack these.
-        elements = str(array.reshape(value.shape).tolist()).lower()
-        return ir.Attribute.parse(f"dense<{elements}> : {mlir_type}", mlir_type.context)
     return ir.DenseElementsAttr.get(array.view(np.uint8), type=mlir_type, context=mlir_type.context)
 
 

@@ -11,7 +11,7 @@ from arena._host.folding import Refusal
 from arena.mlir import _numbers
 from arena.mlir._bindings import Operation, get_attribute
 from arena.mlir._numbers import Function, Lazy, as_float, as_signed, as_typed, as_unsigned, convert
-from arena.mlir._rules import Rule, Step, fields
+from arena.mlir._rules import KnownOp, Rule, fields
 from arena.mlir._types import DType, Layout
 
 Axes = Sequence[int]
@@ -42,7 +42,7 @@ def _product(a: Blob, b: Blob, batch: tuple[Axes, Axes], inner: tuple[Axes, Axes
     return product.reshape(shape)
 
 
-def _factors(step: Step) -> list[Blob]:
+def _factors(step: KnownOp) -> list[Blob]:
     """The operands of a product, in the type that it is computed in."""
     dtype, factors = step.result.dtype, [step.whole(0), step.whole(1)]
     if not all(map(_numbers.is_float, (dtype, *(factor.dtype for factor in factors)))):
@@ -58,7 +58,7 @@ def _dot_axes(operation: Operation, part: str) -> tuple[Axes, Axes]:
     return numbers.get(f"lhs_{part}_dimensions", []), numbers.get(f"rhs_{part}_dimensions", [])
 
 
-def _dot_general(step: Step) -> Blob:
+def _dot_general(step: KnownOp) -> Blob:
     if step.attribute("algorithm") is not None:
         raise Refusal("unsupported", "it asks for an algorithm with a rounding of its own")
     a, b = _factors(step)
@@ -66,7 +66,7 @@ def _dot_general(step: Step) -> Blob:
     return convert(_product(a, b, batch, inner), step.result.dtype)
 
 
-def _dot(step: Step) -> Blob:
+def _dot(step: KnownOp) -> Blob:
     a, b = _factors(step)
     return convert(_product(a, b, ([], []), ([a.ndim - 1], [0])), step.result.dtype)
 
@@ -79,7 +79,7 @@ def _loops(product: Operation) -> Sequence[Sequence[str]]:
     return [[names[int(loop)] for loop in re.findall(r"d(\d+)", each)] for each in results]
 
 
-def _linalg_product(step: Step) -> Blob:
+def _linalg_product(step: KnownOp) -> Blob:
     """It adds to its third operand. Its maps may transpose the operands, but not broadcast them."""
     usual, loops = _LINALG_PRODUCTS[step.operation.name], _loops(step.operation)
     if list(map(sorted, loops)) != list(map(sorted, usual)) or list(loops[2]) != list(usual[2]):
@@ -136,7 +136,7 @@ def _body_name(reduction: Operation) -> str | None:
     return None
 
 
-def _reduce(step: Step) -> Blob:
+def _reduce(step: KnownOp) -> Blob:
     name, source = _body_name(step.operation), step.whole()
     if name not in _BODIES or source.dtype != step.result.dtype:
         raise Refusal("unsupported", "only plain sums, minima and maxima are folded")

@@ -1,4 +1,4 @@
-"""Rules for elementwise operations and casts, with the values that MLIR's own folders give."""
+"""Rules for elementwise operations and casts, with the values that MLIR's own folding gives."""
 
 import numpy as np
 
@@ -17,11 +17,11 @@ from arena.mlir._numbers import (
     in_libm,
     is_float,
 )
-from arena.mlir._rules import Rule, Step
+from arena.mlir._rules import KnownOp, Rule
 
 
 def _rule(read: Function, function: Function) -> Rule:
-    def rule(step: Step) -> Blob:
+    def rule(step: KnownOp) -> Blob:
         rounding = step.attribute("roundingmode")
         if rounding is not None and rounding.value != 0:
             raise Refusal("unsupported", "it rounds other than to the nearest even number")
@@ -35,7 +35,7 @@ def _rules(dialect: str, read: Function, /, **functions: Function) -> dict[str, 
 
 
 def _shift(read: Function, function: Function) -> Rule:
-    def rule(step: Step) -> Blob:
+    def rule(step: KnownOp) -> Blob:
         x, count = step.operands
         width = _numbers.bit_width(x)
         if anywhere(as_unsigned(count) >= width):
@@ -46,7 +46,7 @@ def _shift(read: Function, function: Function) -> Rule:
 
 
 def _float_to_integer(read: Function) -> Rule:
-    def rule(step: Step) -> Blob:
+    def rule(step: KnownOp) -> Blob:
         if step.result.dtype == np.bool_:
             raise Refusal("unsupported", "a cast from a float to i1 is not folded")
         target = np.dtype(f"{'i' if read is as_signed else 'u'}{step.result.dtype.itemsize}")
@@ -77,13 +77,13 @@ _CMPF = (
 )
 
 
-def _cmpi(step: Step) -> Lazy:
+def _cmpi(step: KnownOp) -> Lazy:
     predicate = _CMPI[step.attribute("predicate").value]
     read = as_unsigned if predicate.startswith("u") else as_signed
     return _RELATIONS[predicate[-2:]](*map(read, step.operands))
 
 
-def _cmpf(step: Step) -> Lazy:
+def _cmpf(step: KnownOp) -> Lazy:
     predicate = _CMPF[step.attribute("predicate").value]
     if predicate in ("false", "true"):
         return step.ctx.put(np.array(predicate == "true"))
@@ -95,14 +95,14 @@ def _cmpf(step: Step) -> Lazy:
     return related | unordered if predicate.startswith("u") else related & ~unordered
 
 
-def _compare(step: Step) -> Lazy:
+def _compare(step: KnownOp) -> Lazy:
     if "TOTALORDER" in str(step.attribute("compare_type")):
         raise Refusal("unsupported", "comparisons in total order are not folded")
     direction = str(step.attribute("comparison_direction")).rstrip(">")[-2:].lower()
     return _RELATIONS[direction](*map(as_typed, step.operands))
 
 
-def _select(step: Step) -> Lazy:
+def _select(step: KnownOp) -> Lazy:
     return np.where(*step.operands)
 
 
@@ -113,7 +113,7 @@ def _by_type(on_floats: Function, on_integers: Function) -> Function:
     return lambda a, b: (on_floats if is_float(a.dtype) else on_integers)(a, b)
 
 
-def _stablehlo_convert(step: Step) -> Lazy:
+def _stablehlo_convert(step: KnownOp) -> Lazy:
     x, dtype = as_typed(step.operands[0]), step.result.dtype
     if dtype.kind == "c":
         raise Refusal("unsupported", "complex arithmetic is not folded")

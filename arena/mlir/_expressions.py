@@ -13,7 +13,7 @@ from arena.mlir._bindings import Operation, Type, Value, bindings
 from arena.mlir._calls import callee_name, functions_of, module_of
 from arena.mlir._constants import Constant
 from arena.mlir._holders import constant_in
-from arena.mlir._rules import Step, is_scalar_constant
+from arena.mlir._rules import KnownOp, is_scalar_constant
 from arena.mlir._types import Layout, layout_of
 
 _RULES = _contractions.RULES | _elementwise.RULES | _joins.RULES | _movement.RULES
@@ -55,7 +55,7 @@ class Node:
         _verify(self.operation)
         if self.callee:
             return self.callee.evaluate(ctx, operands)
-        return _RULES[self.name](Step(ctx, self.operation, operands, self.layout))
+        return _RULES[self.name](KnownOp(ctx, self.operation, operands, self.layout))
 
 
 @dataclass(frozen=True, eq=False)

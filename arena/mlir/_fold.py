@@ -41,16 +41,16 @@ def fold(
     holders = holders_in(operations)
     size = _stored_bytes(holders)
     report = FoldReport(nodes_before=len(operations), bytes_before=size)
-    folder = _Folder(ctx, Judge(policy, size), report, operations, holders)
+    folding = _Folding(ctx, Judge(policy, size), report, operations, holders)
 
     with transaction(ctx, progress) as change:
-        for done, expression in enumerate(folder.expressions, start=1):
-            folder.compute(expression)
-            change.progress(done, len(folder.expressions))
+        for done, expression in enumerate(folding.expressions, start=1):
+            folding.compute(expression)
+            change.progress(done, len(folding.expressions))
         report.left += _unread(root, holders)
-        change.commit(lambda: report.folded.update(rewrite(root, folder.nodes, folder.results)))
+        change.commit(lambda: report.folded.update(rewrite(root, folding.nodes, folding.results)))
 
-    if folder.results:
+    if folding.results:
         operations = nested_operations(root)
         size = _stored_bytes(holders_in(operations))
     report.nodes_after, report.bytes_after = len(operations), size
@@ -80,7 +80,7 @@ def _heavy_operands(node: Node) -> list[Node]:
     return [operand for operand in node.operands if operand.is_heavy]
 
 
-class _Folder:
+class _Folding:
     def __init__(
         self,
         ctx: Context,

@@ -8,11 +8,11 @@ import arena
 from arena import Blob
 from arena._host.folding import Refusal
 from arena.mlir._numbers import Lazy
-from arena.mlir._rules import Rule, Step, fields
+from arena.mlir._rules import KnownOp, Rule, fields
 
 
 def _concatenating(axis_name: str) -> Rule:
-    def rule(step: Step) -> Blob:
+    def rule(step: KnownOp) -> Blob:
         parts = [step.whole(index) for index in range(len(step.operands))]
         return arena.concatenate(parts, axis=step.attribute(axis_name).value)
 
@@ -28,7 +28,7 @@ def _padded(source: Blob, fill: Blob, lows: Sequence[int], highs: Sequence[int])
     return padded[tuple(slice(max(-low, 0), high if high < 0 else None) for low, high in edges)]
 
 
-def _stablehlo_pad(step: Step) -> Blob:
+def _stablehlo_pad(step: KnownOp) -> Blob:
     source, fill = step.whole(), step.operands[1]
     for axis, gap in enumerate(step.attribute("interior_padding")):
         shape = source.shape
@@ -43,7 +43,7 @@ def _stablehlo_pad(step: Step) -> Blob:
     return _padded(source, fill, lows, highs)
 
 
-def _tensor_pad(step: Step) -> Blob:
+def _tensor_pad(step: KnownOp) -> Blob:
     *others, yielding = step.operation.regions[0].blocks[0]
     if any(other.operation.name != "arith.constant" for other in others):
         raise Refusal("unsupported", "the value that it fills in is not a constant")
@@ -51,7 +51,7 @@ def _tensor_pad(step: Step) -> Blob:
     return _padded(step.whole(), step.scalar(yielding.operands[0]), lows, highs)
 
 
-def _gather(step: Step) -> Blob:
+def _gather(step: KnownOp) -> Blob:
     """Only a gather of whole rows, along any one axis."""
     table, indices = step.whole(0), step.whole(1)
     numbers = fields(step.attribute("dimension_numbers"))

@@ -9,9 +9,11 @@ import ctypes
 import functools
 
 import numpy as np
+
+# NumPy's C API is published through this module alone: `import_ufunc()` in C reads it too.
 from numpy._core import _multiarray_umath  # type: ignore[attr-defined]
 
-from arena.mlir._bindings import capsule_address
+from arena._host.arguments import open_capsule
 
 # Places in NumPy's table of ufunc functions, which are part of its ABI.
 _FROM_FUNC_AND_DATA = 1
@@ -26,7 +28,7 @@ _tables: list[object] = []
 def libm(name: str, operands: int = 1) -> np.ufunc:
     """The ufunc that calls `{name}f` on float32 and `{name}` on float64."""
     pointer, number = ctypes.c_void_p, ctypes.c_int
-    api = ctypes.cast(capsule_address(_multiarray_umath._UFUNC_API), ctypes.POINTER(pointer))
+    api = ctypes.cast(open_capsule(_multiarray_umath._UFUNC_API)[1], ctypes.POINTER(pointer))
     library = ctypes.CDLL(_multiarray_umath.__file__)  # Lookups go on to the libm that it links.
     loops = (pointer * 2)(*(api[place] for place in _LOOPS[operands]))
     functions = (pointer * 2)(*(ctypes.cast(library[f], pointer) for f in (f"{name}f", name)))

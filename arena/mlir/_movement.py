@@ -4,22 +4,22 @@ import numpy as np
 
 from arena import Blob
 from arena._host.folding import Refusal
-from arena.mlir._rules import Rule, Step
+from arena.mlir._rules import KnownOp, Rule
 
 
-def _reshape(step: Step) -> Blob:
+def _reshape(step: KnownOp) -> Blob:
     return step.whole().reshape(step.result.shape)
 
 
-def _transpose(step: Step) -> Blob:
+def _transpose(step: KnownOp) -> Blob:
     return step.whole().transpose(*step.attribute("permutation"))
 
 
-def _tosa_transpose(step: Step) -> Blob:
+def _tosa_transpose(step: KnownOp) -> Blob:
     return step.whole().transpose(*step.attribute("perms"))
 
 
-def _extract_slice(step: Step) -> Blob:
+def _extract_slice(step: KnownOp) -> Blob:
     offsets, sizes, strides = (
         step.attribute(f"static_{part}") for part in ("offsets", "sizes", "strides")
     )
@@ -33,12 +33,12 @@ def _extract_slice(step: Step) -> Blob:
     return source[tuple(slices)].reshape(step.result.shape)  # Axes of length 1 may be dropped.
 
 
-def _slice(step: Step) -> Blob:
+def _slice(step: KnownOp) -> Blob:
     bounds = (step.attribute(part) for part in ("start_indices", "limit_indices", "strides"))
     return step.whole()[tuple(map(slice, *bounds))]
 
 
-def _dynamic_slice(step: Step) -> Blob:
+def _dynamic_slice(step: KnownOp) -> Blob:
     """A start is clamped so that the slice lies inside its operand."""
     source, slices = step.whole(), []
     for index, size, extent in zip(step.operands[1:], step.result.shape, source.shape, strict=True):
@@ -47,13 +47,13 @@ def _dynamic_slice(step: Step) -> Blob:
     return source[tuple(slices)]
 
 
-def _reverse(step: Step) -> Blob:
+def _reverse(step: KnownOp) -> Blob:
     axes = list(step.attribute("dimensions"))
     rank = len(step.result.shape)
     return step.whole()[tuple(slice(None, None, -1 if a in axes else 1) for a in range(rank))]
 
 
-def _broadcast(step: Step, kept_axes: list[int]) -> Blob:
+def _broadcast(step: KnownOp, kept_axes: list[int]) -> Blob:
     """Axis i of the operand becomes axis `kept_axes[i]` of the result."""
     source = step.operands[0]
     if source.ndim == 0:
@@ -64,23 +64,23 @@ def _broadcast(step: Step, kept_axes: list[int]) -> Blob:
     return spread.broadcast_to(step.result.shape)
 
 
-def _broadcast_in_dim(step: Step) -> Blob:
+def _broadcast_in_dim(step: KnownOp) -> Blob:
     return _broadcast(step, list(step.attribute("broadcast_dimensions")))
 
 
-def _linalg_broadcast(step: Step) -> Blob:
+def _linalg_broadcast(step: KnownOp) -> Blob:
     added = list(step.attribute("dimensions"))
     return _broadcast(step, [axis for axis in range(len(step.result.shape)) if axis not in added])
 
 
-def _fill(step: Step) -> Blob:
+def _fill(step: KnownOp) -> Blob:
     value = step.scalar(step.operation.operands[0])
     if value.dtype != step.result.dtype:
         raise Refusal("unsupported", "it casts the value that it fills in")
     return value
 
 
-def _iota(step: Step) -> Blob:
+def _iota(step: KnownOp) -> Blob:
     shape, axis = step.result.shape, step.attribute("iota_dimension").value
     if step.result.dtype.kind not in "iuf":
         raise Refusal("unsupported", f"an iota of {step.result.dtype} is not folded")
@@ -88,7 +88,7 @@ def _iota(step: Step) -> Blob:
     return counts.reshape([-1] + [1] * (len(shape) - 1 - axis)).broadcast_to(shape)
 
 
-def _bitcast(step: Step) -> Blob:
+def _bitcast(step: KnownOp) -> Blob:
     source, dtype = step.operands[0], step.result.dtype
     if source.dtype.itemsize != dtype.itemsize or (source.dtype == np.bool_) != (dtype == np.bool_):
         raise Refusal("unsupported", "the bit cast changes the size of an element")

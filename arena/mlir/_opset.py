@@ -9,10 +9,6 @@ from arena import FormatError
 _LEAST_OPSET = 17  # IREE lowers many operators only from this version on.
 _LEAST_IR_VERSION = 8  # That of this opset. Before 4, an initializer had to be an input.
 
-# Their meaning changed at these opsets, which the converter of an older onnx overlooks.
-_REDEFINED_AT = {"Hardmax": 13, "Resize": 11, "Upsample": 11}
-_TRUSTED_ONNX = (1, 24)
-
 
 def to_raised_proto(model: ir.Model) -> onnx.ModelProto:
     """The model as a message, at opset 17 or its own newer one. Raises FormatError."""
@@ -34,11 +30,8 @@ def to_raised_proto(model: ir.Model) -> onnx.ModelProto:
 
 
 def _require_convertible(node: ir.Node, opset: int) -> None:
-    if opset >= _REDEFINED_AT.get(node.op_type, 0):
-        return
-    if tuple(map(int, onnx.__version__.split(".")[:2])) < _TRUSTED_ONNX:
-        raise FormatError(f"before onnx 1.24, that changes the meaning of {node.op_type}")
-    if node.op_type == "Resize" and node.attributes.get_string("mode", "nearest") == "nearest":
+    is_old_resize = node.op_type == "Resize" and opset < 11
+    if is_old_resize and node.attributes.get_string("mode", "nearest") == "nearest":
         # onnxruntime rounds up along an axis that shrinks, and the converter always rounds down.
         operand = node.inputs[-1]
         scales = None if operand is None else ir.convenience.get_const_tensor(operand)

@@ -18,7 +18,7 @@ from arena.mlir._bindings import (
 )
 from arena.mlir._calls import module_of
 from arena.mlir._constants import dense
-from arena.mlir._holders import Holder, holders_in, warn_of_large_tensors
+from arena.mlir._holders import VALUE_NAMES, Holder, holders_in, warn_of_large_tensors
 from arena.mlir._tracing import check, generic_text
 
 _PARAMETER_NAME = re.compile(rb'parameter\.named<(?:"[^"]*"::)?"([\w.$-]+)"')
@@ -29,6 +29,7 @@ _NOT_IN_NAMES = re.compile(r"[^\w.$-]", re.ASCII)  # IREE prints names without e
 _STORED_AS = {"f64": "i64", "index": "i64", **{f"ui{n}": f"i{n}" for n in (8, 16, 32, 64)}}
 # A global has no place for that cast, and no cast gives a complex number.
 _NARROWED = ("f64", "index", "complex<f64>")
+_STORES = {"util.global": "util.global.store", "ml_program.global": "ml_program.global_store"}
 
 
 def externalize(ctx: Context, module: Module, *, scope: str = "model") -> dict[str, Blob]:
@@ -36,7 +37,8 @@ def externalize(ctx: Context, module: Module, *, scope: str = "model") -> dict[s
 
     Returns their blobs by name. The module no longer mentions them, so the result is what must
     be among the roots of gc. Foreign constants are copied in, and smaller resources of ours become
-    dense. Warns of large constants that it must leave. On an error, nothing has changed.
+    dense. A mutable global starts as a copy of its parameter. Warns of large constants that it
+    must leave. On an error, nothing has changed.
     """
     check(ctx, module)
     root = module_operation(module, "parameters are globals")
@@ -68,6 +70,7 @@ def externalize(ctx: Context, module: Module, *, scope: str = "model") -> dict[s
                 holder.set(copy)
             for holder, blob in zip(large, blobs, strict=True):
                 parameters.take(holder, blob)
+            parameters.copy_into_mutable_globals()
 
         change.commit(edit)
     return parameters.blobs
@@ -103,6 +106,32 @@ class _Parameters:
             with operation.context, operation.location, self._ir.InsertionPoint(operation):
                 holder.replace_with(self._value(holder, blob))
 
+    def copy_into_mutable_globals(self) -> None:
+        """IREE updates a mutable global in place, even in the read-only bytes of its parameter."""
+        ir = self._ir
+        for operation in [view.operation for view in self._body]:
+            attributes = operation.attributes
+            if operation.name not in _STORES or "is_mutable" not in attributes:
+                continue
+            if b"parameter.named<" not in generic_text(operation):
+                continue
+            mlir_type, initial = attributes["type"].value, VALUE_NAMES[operation.name]
+            with operation.context, operation.location:
+                self._define(name := self._fresh_name("initial"), mlir_type, attributes[initial])
+                del attributes[initial]
+                signature = {"function_type": ir.TypeAttr.get(ir.FunctionType.get([], []))}
+                place = ir.InsertionPoint.after(operation)
+                initializer = ir.Operation.create(
+                    "util.initializer", attributes=signature, regions=1, ip=place
+                )
+                with ir.InsertionPoint(initializer.regions[0].blocks.append()):
+                    ir.Operation.create(
+                        _STORES[operation.name],
+                        operands=[self._load_global(name, mlir_type)],
+                        attributes={"global": ir.FlatSymbolRefAttr.get(symbol_of(operation))},
+                    )
+                    ir.Operation.create("util.return")
+
     def _value(self, holder: Holder, blob: Blob) -> Value:
         ir, tensor, result = self._ir, holder.tensor_type, holder.operation.result.type
         is_torch = holder.operation.name.startswith("torch.")
@@ -128,21 +157,27 @@ class _Parameters:
 
     def _load(self, blob: Blob, mlir_type: Type) -> Value:
         """The load of a global, which equal constants share."""
-        ir = self._ir
         if (blob, mlir_type) not in self._globals:
-            name = self._globals[blob, mlir_type] = self._fresh_name("constant")
-            definition = {
-                "sym_name": ir.StringAttr.get(name),
-                "sym_visibility": ir.StringAttr.get("private"),
-                "type": ir.TypeAttr.get(mlir_type),
-                "initial_value": self._add(name, blob, mlir_type),
-            }
-            start = ir.InsertionPoint.at_block_begin(self._body)
-            ir.Operation.create("util.global", attributes=definition, ip=start)
-        reference = {
-            "global": ir.FlatSymbolRefAttr.get(self._globals[blob, mlir_type]),
-            "is_immutable": ir.UnitAttr.get(),
+            name = self._fresh_name("constant")
+            self._globals[blob, mlir_type] = name
+            self._define(name, mlir_type, self._add(name, blob, mlir_type))
+        return self._load_global(self._globals[blob, mlir_type], mlir_type)
+
+    def _define(self, name: str, mlir_type: Type, value: Attribute) -> None:
+        ir = self._ir
+        self._symbols.add(name)
+        definition = {
+            "sym_name": ir.StringAttr.get(name),
+            "sym_visibility": ir.StringAttr.get("private"),
+            "type": ir.TypeAttr.get(mlir_type),
+            "initial_value": value,
         }
+        start = ir.InsertionPoint.at_block_begin(self._body)
+        ir.Operation.create("util.global", attributes=definition, ip=start)
+
+    def _load_global(self, name: str, mlir_type: Type) -> Value:
+        ir = self._ir
+        reference = {"global": ir.FlatSymbolRefAttr.get(name), "is_immutable": ir.UnitAttr.get()}
         return ir.Operation.create("util.global.load", [mlir_type], attributes=reference).result
 
     def _fresh_name(self, stem: str) -> str:

@@ -18,8 +18,8 @@ import weakref
 import numpy as np
 
 from arena import ArenaError, Blob, Context, StaleBlobError
-from arena._host.lending import lend_unaligned
-from arena.mlir._bindings import Attribute, MlirContext, Type, bindings, capsule_address
+from arena._host.mapping import lend_unaligned
+from arena.mlir._bindings import Attribute, MlirContext, Type, address_of, bindings
 
 KEY_PREFIX = "arena_"
 
@@ -48,7 +48,7 @@ class Registry(bytearray):
     def attribute(self, blob: Blob, mlir_type: Type, *, aligned: bool) -> Attribute:
         """The one resource attribute of this type over a blob."""
         ir, mlir_context = bindings(mlir_type), mlir_type.context
-        identity = blob.id, capsule_address(mlir_type._CAPIPtr)
+        identity = blob.id, address_of(mlir_type)
         lent = blob.lend() if aligned else lend_unaligned(blob)
         # Declaring more would go into bytecode, which then parses only from an aligned buffer.
         alignment = math.gcd(blob.dtype.alignment, np.asarray(lent).ctypes.data)
@@ -62,6 +62,7 @@ class Registry(bytearray):
             )
             self.owners[resource_key(attribute)] = blob.context, blob.id
             # A transient scope destroys its attributes, and tells no one when it ends.
+            # jaxlib's build has none.
             if not getattr(mlir_context, "is_in_transient_scope", False):
                 self._capsules[identity] = attribute._CAPIPtr
             return attribute
@@ -69,7 +70,7 @@ class Registry(bytearray):
 
 def find_registry(mlir_context: MlirContext) -> Registry | None:
     """The registry of an MLIR context, or None if it never had a resource of ours."""
-    return _registries.get(capsule_address(mlir_context._CAPIPtr))
+    return _registries.get(address_of(mlir_context))
 
 
 def ensure_registry(mlir_context: MlirContext) -> Registry:
@@ -82,7 +83,7 @@ def ensure_registry(mlir_context: MlirContext) -> Registry:
             ir.DenseResourceElementsAttr.get_from_buffer(
                 registry, "arena.registry", empty, context=mlir_context
             )
-            _registries[capsule_address(mlir_context._CAPIPtr)] = registry
+            _registries[address_of(mlir_context)] = registry
         return registry
 
 

@@ -13,7 +13,7 @@ from arena.mlir._types import Layout
 
 
 @dataclass(frozen=True)
-class Step:
+class KnownOp:
     """An operation whose operands are known. A splat operand is given as a scalar blob."""
 
     ctx: Context
@@ -40,7 +40,7 @@ class Step:
 
 
 # A rule raises Refusal to leave its operation. It may give a splat as a scalar.
-Rule: TypeAlias = Callable[[Step], Blob]
+Rule: TypeAlias = Callable[[KnownOp], Blob]
 
 
 def fields(attribute: Attribute) -> dict[str, list[int]]:

@@ -18,7 +18,7 @@ from arena.mlir._bindings import (
     Bindings,
     Module,
     Operation,
-    capsule_address,
+    address_of,
     carrier,
     operation_of,
     parent_of,
@@ -77,7 +77,7 @@ class _Printed:
 
     @classmethod
     def of(cls, operation: Operation) -> "_Printed":
-        printed = _printed.setdefault(capsule_address(operation._CAPIPtr), cls(operation))
+        printed = _printed.setdefault(address_of(operation), cls(operation))
         printed.operation = operation  # An earlier one may have been erased from this address.
         return printed
 
@@ -131,8 +131,7 @@ def register_tracers(ir: Bindings) -> None:
     }
     for names, tracer in tracers.items():
         for name in names.split():
-            if hasattr(ir, name):  # Older builds lack some of the lists.
-                register_tracer(getattr(ir, name), functools.partial(_with_fields, tracer))
+            register_tracer(getattr(ir, name), functools.partial(_with_fields, tracer))
 
 
 def _with_fields(tracer: Callable[[Any], Any], obj: object) -> Iterator[object]:

@@ -28,14 +28,15 @@ _FITS_IN_CACHE = 128 << 10  # Bytes of weights, which a kernel then packs at eac
 def session(
     model: ir.Model,
     *,
-    providers: Sequence[Any] = ("CPUExecutionProvider",),
+    providers: Sequence[Any] | None = None,
     configure: Callable[[onnxruntime.SessionOptions], object] | None = None,
 ) -> onnxruntime.InferenceSession:
     """An inference session that borrows the weights, and copies only those that it packs.
 
     The session keeps working after `gc`, rollback and `close`, and the bytes go when it does.
     Lazy weights are computed here, once for all live sessions. `configure(options)` may set any
-    option before the session is made. To share packed weights too, use `arena.jit.Loader`.
+    option before the session is made. Without `providers`, it runs on those that `configure` adds,
+    or else on the CPU. To share packed weights too, use `arena.jit.Loader`.
     """
     from arena._graph.model import require_model, serialize
 
@@ -47,7 +48,7 @@ def session_of(
     proto: onnx.ModelProto,
     weights: list[Weight],
     *,
-    providers: Sequence[Any] = ("CPUExecutionProvider",),
+    providers: Sequence[Any] | None = None,
     configure: Callable[[onnxruntime.SessionOptions], object] | None = None,
     is_kept: bool = False,
 ) -> onnxruntime.InferenceSession:
@@ -75,9 +76,11 @@ def session_of(
     if arrays:
         sizes = [array.nbytes for array in arrays]
         options.add_external_initializers_from_files_in_memory([*names.values()], arrays, sizes)
+    if providers is None and not options.has_providers():
+        providers = ["CPUExecutionProvider"]
     result = onnxruntime.InferenceSession(proto.SerializeToString(), options, providers=providers)
     result._arena_buffers = arrays  # onnxruntime keeps no reference to what it borrows.
-    buffers.rest(arrays)
+    buffers.page_out(arrays)
     c_heap.trim()
     return result
 

@@ -8,9 +8,11 @@
 /* Gives back what the file's tensors and views no longer need. */
 static void settle_file(MappedFile *file) {
     if (file->views) return;
-    if (file->mapping) os_unmap(file->mapping, (size_t)file->version.size);
-    file->mapping = NULL;
+    os_leave_lease(file->mapping.tenant);
+    if (file->mapping.start) os_unmap(file->mapping.start, (size_t)file->version.size);
+    file->mapping = (OsFileMapping){0};
     if (file->tensors) return;
+    if (file->watch) os_unwatch(file->watch);
     if (file->fd >= 0) os_close(file->fd);
     free(file);
 }
@@ -23,6 +25,7 @@ static tarena_status open_with_range(MappedFile *file, uint64_t offset, size_t s
                     "'%.256s' is a folder, a pipe or a device: only regular files can be mapped",
                     file->path);
     if (status) return fail_on_file(file->path, status);
+    if (!(file->watch = os_watch(file->fd, file->path))) return fail_for_memory();
     uint64_t file_size = (uint64_t)file->version.size;
     if (offset <= file_size && size <= file_size - offset) return TARENA_OK;
     return fail(TARENA_BAD_FILE,
@@ -46,7 +49,8 @@ static bool is_same_version(const OsFileVersion *a, const OsFileVersion *b) {
 /* The arena's entry for this version of the file, which is `opened` if it had none. */
 static MappedFile *list_file(tarena *arena, MappedFile *opened) {
     for (MappedFile *file = arena->files; file; file = file->next)
-        if (is_same_version(&file->version, &opened->version)) return file;
+        if (is_same_version(&file->version, &opened->version) && !os_has_changed(file->watch))
+            return file;
     opened->next = arena->files;
     return arena->files = opened;
 }
@@ -79,13 +83,15 @@ void mapped_delete(tarena *arena, MappedTensor *tensor) {
 /* Takes the status of what was just done with the file. A change to the file goes before it. */
 static tarena_status check_file(const MappedFile *file, int status) {
     OsFileVersion now;
-    int failure = os_file_version(file->fd, &now);
-    if (failure) return fail_on_file(file->path, failure);
-    if (status == ARENA_SHORT_FILE || !is_same_version(&now, &file->version))
+    int changed = os_has_changed(file->watch);
+    if (changed < 0) return fail_on_file(file->path, changed);
+    if (changed || status == ARENA_SHORT_FILE) {
+        bool is_shorter = !os_file_version(file->fd, &now) && now.size < file->version.size;
         return fail(TARENA_BAD_FILE,
                     "'%.256s' was %s after it was mapped. Map it again. To replace a mapped file "
                     "safely, rename a new one over it.",
-                    file->path, now.size < file->version.size ? "cut short" : "rewritten");
+                    file->path, is_shorter ? "cut short" : "rewritten");
+    }
     return status ? fail_on_file(file->path, status) : TARENA_OK;
 }
 
@@ -111,22 +117,27 @@ tarena_status mapped_view_begin(arena_heap *heap, MappedTensor tensor, arena_vie
                                 char **bytes) {
     MappedFile *file = tensor.file;
     file->views++;
-    int mapped = tensor.size && is_aligned(tensor) ? 0 : ARENA_UNMAPPABLE;
-    if (!mapped && !file->mapping)
-        mapped = os_map_file(file->fd, 0, (size_t)file->version.size, false, &file->mapping);
+    bool can_map = tensor.size && is_aligned(tensor);
+    int mapped = can_map ? 0 : ARENA_UNMAPPABLE;
+    if (can_map && !file->mapping.start)
+        mapped = os_map_file(file->fd, 0, (size_t)file->version.size, 0, heap->spill.directory,
+                             &file->mapping);
+    if (mapped == ARENA_UNMAPPABLE && can_map && tensor.size >= ARENA_LARGE)
+        mapped =
+            draft_of_file(heap, file->fd, tensor.offset, tensor.size, ARENA_MAP_MAY_COPY, copy);
     if (mapped == ARENA_UNMAPPABLE) {
         tarena_status status = read_copy(heap, tensor, copy);
         *bytes = copy->bytes;
         return status;
     }
-    if (!mapped) *bytes = file->mapping + tensor.offset;
+    if (!mapped) *bytes = copy->heap ? copy->bytes : file->mapping.start + tensor.offset;
     return check_file(file, mapped);
 }
 
 void mapped_view_end(MappedTensor tensor) {
     MappedFile *file = tensor.file;
     /* Other views keep the mapping, and with it every page that was ever read. */
-    if (--file->views && file->mapping && tensor.size)
-        os_rest_file_pages(file->mapping + tensor.offset, tensor.size);
+    if (--file->views && file->mapping.start && tensor.size)
+        os_rest_file_pages(file->mapping.start + tensor.offset, tensor.size);
     settle_file(file);
 }

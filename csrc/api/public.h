@@ -29,7 +29,8 @@ typedef struct MappedFile {
     int fd;
     OsFileVersion version;
     size_t tensors, views;
-    char *mapping; /* of the whole file, or NULL */
+    arena_watch *watch;
+    OsFileMapping mapping; /* of the whole file, or with no start */
     char path[];
 } MappedFile;
 

@@ -72,23 +72,10 @@ int arena_draft(arena_heap *heap, size_t size, arena_purpose purpose, arena_view
     return status;
 }
 
-static int draft_file(arena_heap *heap, int fd, int64_t offset, size_t size, bool writable,
-                      arena_view *view) {
-    char *mapping;
-    int status = os_map_file(fd, offset, size, writable, &mapping);
-    if (status) return status;
+int arena_draft_file(arena_heap *heap, int fd, int64_t offset, size_t size, int options,
+                     arena_view *view) {
     heap_lock(heap);
-    status = unlock_with(heap, draft_over_mapping(heap, mapping, size, view));
-    if (status) os_unmap(mapping, size);
-    return status;
-}
-
-int arena_draft_file(arena_heap *heap, int fd, int64_t offset, size_t size, arena_view *view) {
-    return draft_file(heap, fd, offset, size, false, view);
-}
-
-int arena_draft_file_copy(arena_heap *heap, int fd, int64_t offset, size_t size, arena_view *view) {
-    return draft_file(heap, fd, offset, size, true, view);
+    return unlock_with(heap, draft_of_file(heap, fd, offset, size, options, view));
 }
 
 void arena_rest_file_pages(char *start, size_t size) {
@@ -218,6 +205,20 @@ void arena_forget(arena_heap *heap, arena_id last) {
     const Blob *until = table_find(heap, last);
     while (until && until->state == BLOB_FREED) take_freed(heap);
     heap_unlock(heap);
+}
+
+/* ---- Files ---- */
+
+arena_watch *arena_watch_file(int fd, const char *path) {
+    return os_watch(fd, path);
+}
+
+int arena_has_changed(arena_watch *watch) {
+    return os_has_changed(watch);
+}
+
+void arena_unwatch(arena_watch *watch) {
+    os_unwatch(watch);
 }
 
 /* ---- Kernels ---- */

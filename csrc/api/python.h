@@ -29,10 +29,9 @@ int arena_view_blob(arena_heap *heap, arena_id id, arena_view *view);
 /* A draft: writable bytes that belong to the view alone, unless `arena_publish` makes them a blob.
  */
 int arena_draft(arena_heap *heap, size_t size, arena_purpose purpose, arena_view *view);
-/* A read-only draft over a range of a file. It cannot be published. */
-int arena_draft_file(arena_heap *heap, int fd, int64_t offset, size_t size, arena_view *view);
-/* The same, but writable: a page that is written becomes a copy that only this draft sees. */
-int arena_draft_file_copy(arena_heap *heap, int fd, int64_t offset, size_t size, arena_view *view);
+/* A draft over a range of a file, which cannot be published. See `arena_map_option`. */
+int arena_draft_file(arena_heap *heap, int fd, int64_t offset, size_t size, int options,
+                     arena_view *view);
 /* Takes part of a read-only draft out of resident memory, until it is read again. */
 void arena_rest_file_pages(char *start, size_t size);
 /* A loan keeps the address but not the bytes: once they go, reading it faults. */
@@ -82,6 +81,14 @@ void arena_abandon(arena_heap *heap, arena_id id);
 size_t arena_freed(arena_heap *heap, arena_id *ids, size_t capacity, arena_fate *fate);
 /* Takes the list up to and including this blob, unless that was done already. */
 void arena_forget(arena_heap *heap, arena_id last);
+
+/* ---- Files ---- */
+
+/* The descriptor has to stay open until `arena_unwatch`. NULL if memory ran out. */
+arena_watch *arena_watch_file(int fd, const char *path);
+/* 1 if the file was written since the watch began, even with its size and date kept. */
+int arena_has_changed(arena_watch *watch);
+void arena_unwatch(arena_watch *watch);
 
 /* ---- Kernels ---- */
 

@@ -35,10 +35,22 @@ void draft_prepare(const arena_view *draft, size_t size, arena_purpose purpose) 
     if (size < ARENA_LARGE && purpose == ARENA_ZEROED) memset(draft->bytes, 0, size);
 }
 
-int draft_over_mapping(arena_heap *heap, char *mapping, size_t size, arena_view *view) {
-    int status = table_reserve(heap);
-    if (!status) append_draft(heap, size, (Place){mapping, NULL}, true, view);
-    return status;
+int draft_of_file(arena_heap *heap, int fd, int64_t offset, size_t size, int options,
+                  arena_view *view) {
+    OsFileMapping mapping;
+    const char *spill_dir = heap->spill.directory;
+    os_unlock(&heap->lock);
+    int status = os_map_file(fd, offset, size, options, spill_dir, &mapping);
+    heap_lock(heap);
+    if (status) return status;
+    if ((status = table_reserve(heap))) {
+        os_leave_lease(mapping.tenant);
+        os_unmap(mapping.start, size);
+        return status;
+    }
+    append_draft(heap, size, (Place){mapping.start, NULL}, true, view);
+    table_find(heap, view->id)->tenant = mapping.tenant;
+    return 0;
 }
 
 static int move_to_own_pages(arena_view *draft, size_t size) {

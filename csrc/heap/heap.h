@@ -31,9 +31,12 @@ typedef struct {
     arena_id id;
     uint64_t held_at; /* the heap's clock at the last hold or commit */
     size_t size;
-    char *bytes;     /* NULL while spilled, and for a declared blob */
-    Slab *slab;      /* NULL if the bytes have a mapping of their own */
-    uint64_t layout; /* what the caller knows of it, such as its dtype and shape */
+    char *bytes; /* NULL while spilled, and for a declared blob */
+    Slab *slab;  /* NULL if the bytes have a mapping of their own */
+    union {
+        uint64_t layout;  /* what the caller knows of it, such as its dtype and shape */
+        OsTenant *tenant; /* on file */
+    };
     union {
         Extent spilled; /* kept when the bytes come back, so a second eviction is free */
         arena_id few_operands[FEW_OPERANDS];
@@ -54,7 +57,6 @@ typedef struct {
     bool marked : 1;
     bool warm : 1;    /* used since the eviction hand last passed */
     bool on_file : 1; /* the bytes are a mapping of the caller's file */
-    bool fence_is_mapping : 1;
 } Blob;
 
 typedef struct {
@@ -172,6 +174,8 @@ INTERNAL bool storage_fits(const arena_heap *heap, size_t size, bool own_pages);
 /* The size has to fit. */
 INTERNAL int storage_place(arena_heap *heap, size_t size, bool own_pages, Place *place);
 INTERNAL void storage_free(arena_heap *heap, size_t size, Place place);
+/* Ends a mapping of a file, or what a freed loan left. */
+INTERNAL void storage_unmap(Blob *blob, char *bytes);
 /* Restores I5 after a record lost a reason to exist. */
 INTERNAL void storage_settle(arena_heap *heap, Blob *blob);
 
@@ -199,8 +203,9 @@ INTERNAL int draft_place(arena_heap *heap, size_t size, bool own_pages, arena_vi
 INTERNAL int draft_new(arena_heap *heap, size_t size, bool own_pages, arena_view *view);
 /* Needs no lock. */
 INTERNAL void draft_prepare(const arena_view *draft, size_t size, arena_purpose purpose);
-/* Takes over a mapping of a file, unless it fails. */
-INTERNAL int draft_over_mapping(arena_heap *heap, char *mapping, size_t size, arena_view *view);
+/* A mapping of a range of a file, as `os_map_file` gives. Drops the lock. */
+INTERNAL int draft_of_file(arena_heap *heap, int fd, int64_t offset, size_t size, int options,
+                           arena_view *view);
 /* The draft may move to pages of its own first, which may drop the lock. */
 INTERNAL int draft_lend(arena_view *draft, arena_view *loan);
 

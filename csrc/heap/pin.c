@@ -19,8 +19,7 @@ void view_end(arena_view *view) {
     heap->stats.pinned_bytes -= blob_pinned_bytes(blob);
     --*(view->is_loan ? &blob->loans : &blob->pins);
     heap->stats.pinned_bytes += blob_pinned_bytes(blob);
-    if (view->is_loan && !blob->loans && !blob->bytes)
-        os_unmap_fence(view->bytes, blob_mapped_size(blob), blob->fence_is_mapping);
+    if (view->is_loan && !blob->loans && !blob->bytes) storage_unmap(blob, view->bytes);
     storage_settle(heap, blob);
     heap->references--;
     *view = (arena_view){0};

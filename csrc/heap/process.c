@@ -39,9 +39,15 @@ void delete_owned_threads(arena_heap *heap, const void *spared_owner) {
     }
 }
 
+static void files_at_fork(OsForkStep step) {
+    os_watches_at_fork(step);
+    os_leases_at_fork(step);
+}
+
 static void before_fork(void) {
     os_lock(&heaps_lock);
     for (arena_heap *heap = heaps; heap; heap = heap->next) heap_lock(heap);
+    files_at_fork(OS_BEFORE_FORK);
 }
 
 /* Each process may still read what was spilled so far, so neither overwrites it. */
@@ -53,8 +59,14 @@ static void after_fork(void) {
     os_unlock(&heaps_lock);
 }
 
+static void after_fork_in_parent(void) {
+    files_at_fork(OS_IN_PARENT);
+    after_fork();
+}
+
 /* The threads that were reading, waiting for a reader or speculating do not exist in the child. */
 static void after_fork_in_child(void) {
+    files_at_fork(OS_IN_CHILD);
     for (arena_heap *heap = heaps; heap; heap = heap->next) {
         os_condition_init(&heap->reader_done);
         spill_retire(&heap->spill);
@@ -71,7 +83,7 @@ static void after_fork_in_child(void) {
 }
 
 static void watch_forks(void) {
-    os_watch_forks(before_fork, after_fork, after_fork_in_child);
+    os_watch_forks(before_fork, after_fork_in_parent, after_fork_in_child);
 }
 
 void process_add(arena_heap *heap) {

@@ -39,10 +39,21 @@ void storage_free(arena_heap *heap, size_t size, Place place) {
     }
 }
 
+static void leave_lease(Blob *blob) {
+    if (!blob->on_file) return;
+    os_leave_lease(blob->tenant);
+    blob->tenant = NULL;
+}
+
+void storage_unmap(Blob *blob, char *bytes) {
+    leave_lease(blob);
+    os_unmap(bytes, blob_mapped_size(blob));
+}
+
 /* The loans still point at the pages, so the range stays taken until the last one ends. */
 static void fence(arena_heap *heap, Blob *blob) {
     ASSERT(!blob->slab); /* I6 */
-    blob->fence_is_mapping = os_fence(blob->bytes, blob_mapped_size(blob));
+    if (os_fence(blob->bytes, blob_mapped_size(blob))) leave_lease(blob);
     if (!blob->on_file) heap->stats.resident_bytes -= own_pages_size(blob->size);
 }
 
@@ -53,7 +64,7 @@ void storage_settle(arena_heap *heap, Blob *blob) {
         if (blob->loans)
             fence(heap, blob);
         else if (blob->on_file)
-            os_unmap(blob->bytes, blob->size);
+            storage_unmap(blob, blob->bytes);
         else
             storage_free(heap, blob->size, (Place){blob->bytes, blob->slab});
         blob->bytes = NULL;

@@ -42,8 +42,8 @@
  * CAVEATS
  *
  * - Never write through a view. Equal tensors share their bytes.
- * - A view of a mapped tensor is the file's own pages. If the file is cut short under it, reading
- *   raises SIGBUS. To replace a mapped file, rename a new one over it.
+ * - A view of a mapped tensor keeps its bytes, whatever happens to the file. For that the file is
+ *   leased while it has views, and a thread moves them onto a copy before a writer gets in.
  * - Linux usually grants memory that it does not have, and kills the process later. Only a budget
  *   turns that into an error.
  * - After fork, parent and child each have an arena of their own, with the same tensors. The
@@ -110,8 +110,7 @@ typedef struct tarena_options {
     const char *spill_dir;
 } tarena_options;
 
-#define TARENA_OPTIONS_INIT                                                                        \
-    { sizeof(tarena_options), 0, NULL }
+#define TARENA_OPTIONS_INIT {sizeof(tarena_options), 0, NULL}
 
 /* A new arena. NULL `options` gives the defaults. On failure it returns NULL, and
  * tarena_last_error says why. */
@@ -132,8 +131,7 @@ typedef struct tarena_stats {
     size_t spilled_bytes;       /* only in the spill file */
 } tarena_stats;
 
-#define TARENA_STATS_INIT                                                                          \
-    { sizeof(tarena_stats), 0, 0, 0, 0, 0, 0 }
+#define TARENA_STATS_INIT {sizeof(tarena_stats), 0, 0, 0, 0, 0, 0}
 
 /* Fills the fields that `stats->size` covers, and lowers it if the library knows fewer. */
 TARENA_API tarena_status tarena_get_stats(tarena *arena, tarena_stats *stats);
@@ -173,7 +171,9 @@ TARENA_API tarena_status tarena_map_file(tarena *arena, DLDataType dtype, int32_
  *
  * A stored tensor is aligned to 64 bytes, and is not copied unless it has to come back from the
  * spill file. A mapped one is aligned for its dtype, and is not copied unless its offset is not, or
- * its file system cannot map files. Then each view is a copy, which counts against the budget. */
+ * its file cannot be leased: it is another user's, open for writing, or not on a local Linux file
+ * system. Then each view is a copy. That of an aligned tensor of 256 KiB or more goes to a nameless
+ * file, and any other counts against the budget. */
 TARENA_API tarena_status tarena_view(tarena *arena, tarena_id id, DLManagedTensorVersioned **view);
 
 /* Whether the id names a live tensor of this arena; false for a NULL arena. It touches no bytes and

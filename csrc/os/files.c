@@ -8,10 +8,6 @@
 
 #include "os/backend.h"
 
-#ifdef __APPLE__
-#define st_mtim st_mtimespec
-#endif
-
 /* macOS refuses a read or write of 2 GiB, where others make it short. */
 static size_t one_transfer(size_t size) {
     return size < 1u << 30 ? size : 1u << 30;

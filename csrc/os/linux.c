@@ -5,6 +5,7 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <sched.h>
+#include <sys/vfs.h>
 #include <unistd.h>
 
 /* Linux 5.14 and 6.13. Older kernels answer EINVAL, and older headers lack the names. */
@@ -75,6 +76,28 @@ bool backend_guard(PageRange range) {
     static pthread_once_t probed = PTHREAD_ONCE_INIT;
     pthread_once(&probed, probe_guards);
     return guards_work && madvise(range.start, range.size, MADV_GUARD_INSTALL) == 0;
+}
+
+Writers backend_writers(int fd) {
+    struct statfs system;
+    switch (fstatfs(fd, &system) == 0 ? (uint32_t)system.f_type : 0) {
+    case 0x73717368: /* SquashFS */
+    case 0xe0f5e1e2: /* EROFS */
+    case 0x9660: /* ISO 9660 */ return WRITERS_NONE;
+    case 0xef53:     /* ext2 to ext4 */
+    case 0x58465342: /* XFS */
+    case 0x9123683e: /* Btrfs */
+    case 0x2fc12fc1: /* ZFS */
+    case 0xca451a4e: /* bcachefs */
+    case 0xf2f52010: /* F2FS */
+    case 0x24051905: /* UBIFS */
+    case 0x4d44:     /* FAT */
+    case 0x2011bab0: /* exFAT */
+    case 0x01021994: /* tmpfs */
+    case 0x858458f6: /* ramfs */
+    case 0x794c7630: /* overlayfs */ return WRITERS_SEEN;
+    default: return WRITERS_UNSEEN;
+    }
 }
 
 int backend_open_nameless(const char *directory) {

@@ -1,7 +1,7 @@
 /* All that the heap, the kernels and the entry points ask of the operating system.
  *
- * pages.c, files.c and threads.c have what every POSIX system does alike. The functions marked
- * "back end" come from linux.c, or from posix.c on other systems and under TARENA_PLAIN_POSIX.
+ * The functions marked "back end" come from linux.c, or from posix.c on other systems and under
+ * TARENA_PLAIN_POSIX.
  * An int result is 0, a negated errno, or an `arena_status`. */
 #pragma once
 
@@ -35,8 +35,6 @@ INTERNAL char *os_map(size_t size); /* back end */
 INTERNAL char *os_map_small(size_t size); /* back end */
 /* Faults in a range from `os_map`, where the OS does that faster than touching it would. */
 INTERNAL void os_prefault(char *start, size_t size); /* back end */
-/* Gives the address of the byte at `offset`. What is written there never reaches the file. */
-INTERNAL int os_map_file(int fd, int64_t offset, size_t size, bool writable, char **start);
 
 /* These act on every page that the range touches. */
 
@@ -47,9 +45,8 @@ INTERNAL void os_discard(char *start, size_t size); /* back end */
 /* Hints that part of a read-only mapping of a file need not stay resident. */
 INTERNAL void os_rest_file_pages(char *start, size_t size);
 /* Gives the memory back and makes the range fault, but keeps the address taken.
- * Returns whether that cost a mapping, which `os_unmap_fence` needs to know. */
+ * If the OS has no way to, it returns false and the bytes stay. */
 INTERNAL bool os_fence(char *start, size_t size);
-INTERNAL void os_unmap_fence(char *start, size_t size, bool is_mapping);
 
 /* Gives back the pages of what was freed, where malloc would keep them. */
 INTERNAL void os_trim_malloc(void); /* back end */
@@ -75,6 +72,32 @@ INTERNAL int os_read(int fd, int64_t offset, void *to, size_t size);
 INTERNAL int os_write(int fd, int64_t offset, const void *from, size_t size);
 /* Gives a range's blocks back to the disk, where the file system can. */
 INTERNAL void os_punch_hole(int fd, int64_t offset, int64_t size); /* back end */
+
+/* ---- Files that others may write to ---- */
+
+/* The descriptor has to stay open until `os_unwatch`. NULL if memory ran out. */
+INTERNAL arena_watch *os_watch(int fd, const char *path);
+INTERNAL void os_unwatch(arena_watch *watch);
+/* 1 if the file's bytes may differ from those that it had when the watch began. */
+INTERNAL int os_has_changed(arena_watch *watch);
+
+/* A mapping's share in the lease of its file. */
+typedef struct OsTenant OsTenant;
+typedef struct {
+    char *start;      /* the byte at the offset that was asked for */
+    OsTenant *tenant; /* may be NULL */
+} OsFileMapping;
+
+/* A mapping that no later write to the file changes, and through which none reaches the file.
+ * `options` are of `arena_map_option`. `spill_dir` may be NULL, and else has to outlive it. */
+INTERNAL int os_map_file(int fd, int64_t offset, size_t size, int options, const char *spill_dir,
+                         OsFileMapping *result);
+/* Call it before the mapping is unmapped. */
+INTERNAL void os_leave_lease(OsTenant *tenant);
+
+typedef enum { OS_BEFORE_FORK, OS_IN_PARENT, OS_IN_CHILD } OsForkStep;
+INTERNAL void os_watches_at_fork(OsForkStep step);
+INTERNAL void os_leases_at_fork(OsForkStep step);
 
 /* ---- Threads ---- */
 

@@ -1,32 +1,17 @@
-/* Mappings of files, and the ways to give pages back. */
-#include <errno.h>
+/* The ways to give pages back. */
+#include <fcntl.h>
 #include <stdatomic.h>
+#include <unistd.h>
 
 #include "os/backend.h"
-
-#ifndef MAP_NORESERVE
-#define MAP_NORESERVE 0
-#endif
 
 enum {
     /* Guards cost no mapping but keep the page tables, so they suit ranges smaller than this. */
     SMALL_FENCE = 256 << 10,
-    /* A fence can split one mapping into three, and Linux allows 65,530 by default. */
-    MAX_FENCE_MAPPINGS = 16384,
+    /* Linux allows 65,530 by default, and the rest of the program needs some. */
+    MAX_MAPPINGS = 32768,
+    FENCES_BETWEEN_COUNTS = 4096,
 };
-
-static atomic_size_t fence_mappings;
-
-int os_map_file(int fd, int64_t offset, size_t size, bool writable, char **start) {
-    size_t skew = (size_t)offset & (os_page_size() - 1);
-    int protection = writable ? PROT_READ | PROT_WRITE : PROT_READ;
-    /* Unwritten private pages are the page cache's too, and FUSE may refuse shared ones. */
-    int flags = MAP_PRIVATE | MAP_NORESERVE;
-    char *mapping = mmap(NULL, skew + size, protection, flags, fd, offset - (int64_t)skew);
-    if (mapping == MAP_FAILED) return errno == ENODEV ? ARENA_UNMAPPABLE : -errno;
-    *start = mapping + skew;
-    return 0;
-}
 
 void os_unmap(char *start, size_t size) {
     PageRange range = whole_pages(start, size);
@@ -44,19 +29,29 @@ void os_rest_file_pages(char *start, size_t size) {
 #endif
 }
 
+static size_t count_mappings(void) {
+    size_t count = 0;
+    char text[2048];
+    int fd = open("/proc/self/maps", O_RDONLY | O_CLOEXEC);
+    if (fd < 0) return 0;
+    for (ssize_t size; (size = read(fd, text, sizeof text)) > 0;)
+        while (size--) count += text[size] == '\n';
+    close(fd);
+    return count;
+}
+
+/* A fence can split one mapping into three, but neighbours merge. So only counting tells. */
+static bool has_mappings_to_spare(void) {
+    static atomic_size_t fences;
+    static atomic_bool are_scarce;
+    if (++fences % FENCES_BETWEEN_COUNTS == 0) are_scarce = count_mappings() > MAX_MAPPINGS;
+    return !are_scarce;
+}
+
 bool os_fence(char *start, size_t size) {
     PageRange range = whole_pages(start, size);
     bool small = range.size < SMALL_FENCE;
-    if (small && backend_guard(range)) return false;
-    if (fence_mappings < MAX_FENCE_MAPPINGS && replace_pages(range, PROT_NONE)) {
-        fence_mappings++;
-        return true;
-    }
-    if (small || !backend_guard(range)) os_discard(start, size);
-    return false;
-}
-
-void os_unmap_fence(char *start, size_t size, bool is_mapping) {
-    os_unmap(start, size);
-    fence_mappings -= is_mapping;
+    return (small && backend_guard(range)) ||
+           (has_mappings_to_spare() && replace_pages(range, PROT_NONE)) ||
+           (!small && backend_guard(range));
 }

@@ -34,6 +34,11 @@ bool backend_guard(PageRange range) {
     return false;
 }
 
+Writers backend_writers(int fd) {
+    (void)fd;
+    return WRITERS_UNSEEN;
+}
+
 int backend_open_nameless(const char *directory) {
     (void)directory;
     return -EOPNOTSUPP;

@@ -6,6 +6,7 @@
 #include <unistd.h>
 
 #include "check.h"
+#include "os/os.h"
 
 enum { KIB = 1 << 10, MIB = 1 << 20 };
 
@@ -282,16 +283,19 @@ static tarena_id map_floats(tarena *arena, const char *path, uint64_t offset, in
 static void mapped_tensors_share_a_file_that_views_keep_open(void) {
     static char bytes[100 * KIB];
     fill_pattern(bytes, sizeof bytes, 1);
-    int descriptors = open_descriptors();
     const char *path = pattern_file(folder, "weights", 1, sizeof bytes);
     tarena *arena = tarena_open(NULL);
+    map_floats(arena, path, 0, 1); /* opens the process's queue of events */
+    CHECK(tarena_gc(arena, NULL, 0) == TARENA_OK);
+    int descriptors = open_descriptors();
     uint64_t offsets[] = {0, 70004, 4097, sizeof bytes};
     tarena_id ids[4];
     DLManagedTensorVersioned *views[4];
     for (int i = 0; i < 4; i++) ids[i] = map_floats(arena, path, offsets[i], i < 3 ? 5000 : 0);
     CHECK(unlink(path) == 0 && open_descriptors() == descriptors + 1);
     for (int i = 0; i < 4; i++) views[i] = view_of(arena, ids[i]);
-    CHECK(stats_of(arena).pinned_bytes == 20000); /* only the misaligned one is a copy */
+    /* With a lease, only the misaligned one is a copy. */
+    CHECK(stats_of(arena).pinned_bytes == (OS_LINUX ? 20000 : 60000));
     close_arena(arena);
     for (int i = 0; i < 4; i++) {
         DLTensor seen = views[i]->dl_tensor;
@@ -316,6 +320,22 @@ static void a_mapped_file_that_changed_is_refused(void) {
         CHECK(tarena_view(arena, cut[i], &view) == TARENA_BAD_FILE &&
               strstr(tarena_last_error(), "cut short"));
     close_arena(arena);
+}
+
+static void views_keep_their_bytes_when_their_file_is_overwritten(void) {
+    static char bytes[MIB];
+    fill_pattern(bytes, sizeof bytes, 1);
+    for (int is_open_for_writing = 0; is_open_for_writing < 2; is_open_for_writing++) {
+        const char *path = pattern_file(folder, "weights", 1, sizeof bytes);
+        int writer = is_open_for_writing ? open(path, O_WRONLY) : -1;
+        tarena *arena = tarena_open(NULL);
+        DLManagedTensorVersioned *view = view_of(arena, map_floats(arena, path, 4, 200000));
+        CHECK(stats_of(arena).resident_bytes == 0 && truncate(path, 0) == 0);
+        CHECK(memcmp(view->dl_tensor.data, bytes + 4, 800000) == 0);
+        view->deleter(view);
+        close_arena(arena);
+        if (is_open_for_writing) close(writer);
+    }
 }
 
 static void many_shapes_come_and_go(void) {
@@ -372,6 +392,7 @@ static void *keep_promises(void *scratch_folder) {
     large_and_deep_transposes_are_right();
     a_built_tensor_starts_as_zeros_and_is_uniqued();
     a_tensor_that_two_threads_store_is_whole_and_uniqued();
+    views_keep_their_bytes_when_their_file_is_overwritten();
     many_shapes_come_and_go();
     gc_compacts_around_views_which_outlive_everything();
     a_tracer_may_use_the_arena_or_give_up();

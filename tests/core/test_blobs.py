@@ -12,7 +12,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import arena
-from arena._host.lending import lend_unaligned
+from arena._host.mapping import lend_unaligned
 from tests.core.support import MiB, holds, mappings, open_files, pattern, resident, run_python
 
 SIZES = [0, 1, 5000, MiB + 3]
@@ -99,9 +99,11 @@ def test_mapped_blobs_share_a_descriptor_and_a_mapping(ctx, tmp_path):
     before = mappings()
     views = [blob.numpy() for blob in blobs]
     assert views == list(range(3000)) and mappings() < before + 10
-    assert len(open_files(tmp_path)) == 1
+    assert len(open_files(tmp_path)) <= 2  # One is the lease, which the views keep.
     ctx.gc([])
-    assert not open_files(tmp_path) and views[-1] == 2999
+    assert views[-1] == 2999
+    del views
+    assert not open_files(tmp_path)
 
 
 def test_a_mapped_file_leaves_nothing_resident(ctx, tmp_path):

@@ -131,7 +131,7 @@ DAMAGED = {
     "cut in the data": (file_of({"a": entry(0, 4), "b": entry(4, 8)}, 7), "'b' .* truncated"),
     "too large": ((10**8 + 1).to_bytes(8, "little") + b"{}", "allows 100,000,000"),
     "web page": (b"<!DOCTYPE html><html>", "web page"),
-    "pickle": (b"\x80\x02\x8a\nl\xfc\x9cF\xf9", "another kind"),
+    "pickle": (b"\x80\x02\x8a\nl\xfc\x9cF\xf9", "a PyTorch checkpoint"),
     "pointer": (b"version https://git-lfs.github.com/spec/v1\n", "Git LFS"),
     "overlap": (file_of({"a": entry(0, 5), "b": entry(4, 8)}), "'a' and 'b' overlap"),
     "same range": (file_of({"a": entry(), "b": entry()}), "overlap"),

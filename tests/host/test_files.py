@@ -128,14 +128,14 @@ def test_a_live_writers_hidden_files_and_the_users_own_stay(folder, monkeypatch)
 
 
 @pytest.mark.parametrize("names", ["a", "ab", "ca", "ac", "cd"])
-def test_new_files_are_synced_in_order_if_they_replace_any(folder, monkeypatch, names):
+def test_new_files_are_synced_before_they_are_named_and_named_in_order(folder, monkeypatch, names):
     events = []
     monkeypatch.setattr(os, "fsync", lambda file: events.append(os.fstat(file).st_ino))
     monkeypatch.setattr(os, "replace", lambda *paths: (os.rename(*paths), events.append("rename")))
     replace_with_new(*(folder / name for name in names))
     syncs = [(folder / name).stat().st_ino for name in names]
     durably = syncs + ["rename", folder.stat().st_ino] * len(names)
-    assert events == (["rename"] * 2 if names == "cd" else durably)
+    assert events == durably
 
 
 def test_a_sync_that_fails_keeps_the_old_file(folder, monkeypatch):
@@ -163,11 +163,55 @@ def test_an_input_is_protected_under_any_spelling_and_along_its_links(tmp_path, 
     protect_inputs(["bystander", "backup", "new", "no/folder"], ["snapshot/data", "gone"])
 
 
-def test_old_permissions_carry_over_and_new_files_follow_the_umask(folder):
+def test_old_permissions_carry_over_also_to_a_companion_and_else_the_umask_holds(folder):
     (folder / "a").chmod(0o600)
-    replace_with_new(folder / "a", folder / "c")
-    assert stat.S_IMODE((folder / "a").stat().st_mode) == 0o600
-    assert (folder / "c").stat().st_mode == (folder / "b").stat().st_mode
+    replace_with_new(folder / "c", folder / "a")
+    replace_with_new(folder / "d")
+    assert [mode_of(folder / name) for name in "acd"] == [0o600, 0o600, mode_of(folder / "b")]
+
+
+def mode_of(path):
+    return stat.S_IMODE(path.stat().st_mode)
+
+
+@pytest.mark.parametrize("target", ["b", "c"])
+@pytest.mark.parametrize(("source", "hidden"), [(0o600, 0o077), (0o640, 0o007), (0o444, 0)])
+def test_an_output_is_no_more_readable_than_its_source(folder, target, source, hidden):
+    usual = mode_of(folder / "b")
+    (folder / "a").chmod(source)
+    with replacing(folder / target, sources=[folder / "a", folder / "gone"]) as (file,):
+        assert stat.S_IMODE(os.fstat(file.fileno()).st_mode) == usual & ~hidden
+    assert mode_of(folder / target) == usual & ~hidden
+
+
+def test_the_owner_and_extended_attributes_carry_over(folder):
+    owner = (4321, 4322) if os.geteuid() == 0 else (os.geteuid(), os.getgroups()[-1])
+    os.chown(folder / "a", *owner)
+    os.setxattr(folder / "a", "user.origin", b"hub")
+    replace_with_new(folder / "c", folder / "a")
+    assert {
+        (status.st_uid, status.st_gid) for status in map(os.stat, [folder / "a", folder / "c"])
+    } == {owner}
+    assert os.getxattr(folder / "a", "user.origin") == b"hub"
+
+
+def test_a_second_writer_of_the_same_files_waits_until_the_first_has_named_all(folder, monkeypatch):
+    def write_other():
+        with replacing(folder / "a", folder / "b") as files:
+            for file in files:
+                file.write(b"other")
+
+    def replace(source, target):
+        if target.endswith("b") and threading.current_thread() is not other:
+            other.start()
+            other.join(0.2)
+        os.rename(source, target)
+
+    other = threading.Thread(target=write_other)
+    monkeypatch.setattr(os, "replace", replace)
+    replace_with_new(folder / "a", folder / "b")
+    other.join()
+    assert contents(folder) == {"a": b"other", "b": b"other"}
 
 
 def test_a_link_is_replaced_so_that_a_cache_behind_it_stays_whole(folder):

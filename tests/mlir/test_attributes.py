@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import arena
-from arena._host.lending import lend_unaligned
+from arena._host.mapping import lend_unaligned
 from arena.mlir._registry import find_registry
 from tests.mlir.modules import assert_same_bits, function, literal, operations, with_resource
 

@@ -7,7 +7,6 @@ import onnx
 import onnx_ir
 import pytest
 from numpy.testing import assert_allclose
-from packaging.version import Version
 
 import arena
 from arena.mlir._skeleton import skeleton
@@ -143,17 +142,11 @@ def test_an_old_opset_keeps_its_meaning(ctx, load, imported, opset, ir_version):
         (10, "Resize(x, s)", [1, 1, 2, 1.5]),
     ],
 )
-def test_a_redefined_operator_is_raised_only_by_an_onnx_that_keeps_its_meaning(
-    load, monkeypatch, opset, node, scales
-):
+def test_a_redefined_operator_keeps_its_meaning(load, opset, node, scales):
     text = f"(float[1,2,4,6] x) => (float[?,?,?,?] y) {{ y = {node} }}"
     proto = model(text, opset=opset, **({"s": np.float32(scales)} if scales else {}))
     loaded, feeds = load(proto), {"x": normal(1, 2, 4, 6)}
-    if Version(onnx.__version__) >= Version("1.24"):
-        assert_allclose(run(skeleton(loaded)[0], feeds), run(proto, feeds), atol=1e-6)
-        monkeypatch.setattr(onnx, "__version__", "1.21.0")
-    with pytest.raises(arena.FormatError, match=r"before onnx 1\.24"):
-        skeleton(loaded)
+    assert_allclose(run(skeleton(loaded)[0], feeds), run(proto, feeds), atol=1e-6)
 
 
 def test_an_old_resize_that_shrinks_is_refused(load, imported):

@@ -253,3 +253,42 @@ def test_a_provider_holds_the_blobs_own_bytes_until_it_goes(ctx):
     assert ctx.stats().pinned_bytes >= 4 << 20
     del provider
     assert ctx.stats().pinned_bytes == 0
+
+
+MUTABLE_GLOBALS = {
+    "util": (
+        "util.global private mutable @state = dense_resource<w> : $t",
+        "util.global.load @state",
+        "util.global.store %next, @state",
+    ),
+    "ml_program": (
+        "ml_program.global private mutable @state(dense_resource<w> : $t) : $t",
+        "ml_program.global_load @state",
+        "ml_program.global_store @state = %next",
+    ),
+    "named by hand": (
+        'util.global private mutable @state = #stream.parameter.named<"model"::"state"> : $t',
+        "util.global.load @state",
+        "util.global.store %next, @state",
+    ),
+}
+
+
+@pytest.mark.parametrize("kind", MUTABLE_GLOBALS)
+def test_a_mutable_global_is_updated_in_a_copy_of_its_blob(ctx, iree, kind):
+    definition, load, store = MUTABLE_GLOBALS[kind]
+    text = f"""
+    {definition}
+    func.func @main(%x: tensor<4xf32>) -> $t {{
+      %old = {load} : $t
+      %next = tensor.insert_slice %x into %old[0] [4] [1] : tensor<4xf32> into $t
+      {store} : $t
+      %doubled = arith.addf %next, %next : $t
+      return %doubled : $t
+    }}""".replace("$t", TYPE)
+    blob, x = ctx.put(WEIGHTS), np.full(4, 7, "f4")
+    module = parse(iree, text, **({"w": blob} if "<w>" in text else {}))
+    parameters = {"state": blob} | arena.mlir.externalize(ctx, module)
+    assert list(parameters) == ["state"]
+    assert_same_bits(in_iree(module, parameters, x), 2 * np.concatenate([x, WEIGHTS[4:]]))
+    assert_same_bits(blob.numpy(), WEIGHTS)

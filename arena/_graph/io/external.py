@@ -9,16 +9,15 @@ from pathlib import Path
 import onnx
 
 from arena import FormatError
-from arena._host.impostors import impostor
+from arena._host.file_kinds import HEAD_BYTES, wrong_kind
+from arena._host.paths import stays_with
 
 
 class DataFiles:
     """The data files of the model at `path`. Each is looked up once."""
 
     def __init__(self, path: Path | None) -> None:
-        self._folder = path and path.parent
-        # In a Hugging Face cache, the model and its data are links into one other folder.
-        self._allowed = (path.parent.resolve(), path.resolve().parent) if path else ()
+        self._model = path
         self._found: dict[str, tuple[Path, int]] = {}
 
     def __len__(self) -> int:
@@ -41,7 +40,7 @@ class DataFiles:
             raise FormatError(f"needs {nbytes} bytes, but is given {length} of {location!r}")
         if offset + nbytes > size:
             with path.open("rb") as file:
-                cause = impostor(file.read(256)) or "looks truncated: download it again."
+                cause = wrong_kind(file.read(HEAD_BYTES)) or "looks truncated: download it again."
             raise FormatError(
                 f"needs bytes {offset}..{offset + nbytes} of {location!r}, "
                 f"which has only {size}. The file {cause}"
@@ -51,17 +50,12 @@ class DataFiles:
     def _find(self, location: str) -> tuple[Path, int]:
         if not isinstance(location, str) or not location or "\0" in location:
             raise FormatError(f"is external, but its location {location!r} is no file name")
-        if self._folder is None:
+        if self._model is None:
             raise FormatError(
                 f"is stored in {location!r}, and only a path tells where that is. Load the file."
             )
-        relative = Path(os.path.normpath(location))
-        path = self._folder / relative
-        if (
-            relative.is_absolute()
-            or os.pardir in relative.parts
-            or not any(map(Path(os.path.realpath(path)).is_relative_to, self._allowed))
-        ):
+        path = self._model.parent / os.path.normpath(location)
+        if not stays_with(self._model, location):
             raise FormatError(
                 f"is stored in {location!r}, which is outside the model's folder. "
                 "Data files must be beside the model or below it."

@@ -7,6 +7,7 @@ import errno
 import functools
 import math
 import os
+import re
 import stat
 from collections.abc import Iterator
 from pathlib import Path
@@ -33,8 +34,9 @@ from arena._graph.io.message import (
     serialized,
     walk,
 )
+from arena._host import safetensors
+from arena._host.file_kinds import HEAD_BYTES, wrong_kind
 from arena._host.files import StrPath
-from arena._host.impostors import impostor
 
 InMemory: TypeAlias = bytes | bytearray | memoryview | onnx.ModelProto
 Content: TypeAlias = Any  # A blob, the bytes that a message held, or a list of strings.
@@ -153,7 +155,7 @@ class Source:
                 raise FormatError("it names no opset")
         except (FormatError, DecodeError) as error:
             raise FormatError(
-                _impostor(read(0, 256))
+                _not_onnx(read(0, HEAD_BYTES))
                 or f"is not an ONNX model, or is truncated or damaged: {error}. "
                 "Download or export it again."
             ) from None
@@ -289,10 +291,13 @@ class Source:
             raise OSError(error.errno, advice, str(self._path)) from None
 
 
-def _impostor(head: bytes) -> str | None:
-    if head[4:8] == b"ORTM":
-        return "is in onnxruntime's .ort format. Give the .onnx file that it was made from."
-    return impostor(head)
+def _not_onnx(head: bytes) -> str | None:
+    if re.match(safetensors.START, head, re.DOTALL):
+        return (
+            "is a safetensors file, which has weights but no graph. Export the graph with "
+            "arena.torch.export, and pass this file as weights= (--weights on the command line)."
+        )
+    return wrong_kind(head)
 
 
 def _copy_without(message: Any, name: str) -> Any:

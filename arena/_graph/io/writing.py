@@ -12,9 +12,13 @@ from pathlib import Path
 
 import onnx
 
+from arena import Blob
 from arena._graph.io import wire
 from arena._graph.io.message import Serialized, Weight, embed, walk
-from arena._host.files import Piece, Progress, StrPath, is_among, replacing, write_pieces
+from arena._host.files import Piece, Progress, StrPath, naming_lock, replacing, write_pieces
+from arena._host.mapping import files_under
+from arena._host.paths import is_among
+from arena._host.permissions import File
 
 # Padding stays under 1% of a weight, which is why a smaller one gets less of it.
 _CACHE_LINE, _CACHE_LINE_FROM = 64, 8 * 1024
@@ -48,12 +52,14 @@ def write(
     for target in targets:
         if is_among(target, spared):
             raise ValueError(f"{target} is part of the model {sources[0]}. Choose another name.")
+    mapped = files_under(weight.data for weight in weights if isinstance(weight.data, Blob))
+    origins = [*sources, *mapped.values()]
     if external_data:
-        _save_external(proto, weights, path, data_path, progress)
+        _save_external(proto, weights, path, data_path, origins, progress)
     else:
-        with replacing(path) as (file,):
+        with replacing(path, sources=origins) as (file,):
             write_pieces(file, _inline_pieces(proto, weights), progress)
-    _remove_bridges(data_path, spared)
+    _remove_bridges(path, data_path, spared)
     return targets
 
 
@@ -110,6 +116,7 @@ def _save_external(
     weights: list[Weight],
     path: Path,
     data_path: Path,
+    origins: Sequence[File],
     progress: Progress | None,
 ) -> None:
     pieces, offsets = _lay_out(proto, weights)
@@ -121,16 +128,19 @@ def _save_external(
         return proto.SerializeToString()
 
     if not (path.exists() and data_path.exists()):
-        with replacing(data_path, path) as (data, graph):
-            write_pieces(data, pieces, progress)
-            graph.write(graph_over(data_path))
-        return
+        # Another writer may put a model there meanwhile.
+        with contextlib.suppress(FileExistsError):
+            with replacing(data_path, path, sources=origins, unless_all_exist=True) as files:
+                write_pieces(files[0], pieces, progress)
+                files[1].write(graph_over(data_path))
+            return
 
     # Two files cannot be renamed at once. So the model first moves to a copy of the new weights
     # under a name of their own, and from there to NAME.data once that holds them too. A hard
     # link would be cheaper than the copy, but onnx refuses a data file that has two names.
     bridge = path.with_name(f"{data_path.name}.{os.urandom(4).hex()}.tmp")
-    with replacing(bridge, path, data_path, path) as (copy, graph_over_copy, data, graph):
+    with replacing(bridge, path, data_path, path, sources=origins) as files:
+        copy, graph_over_copy, data, graph = files
         write_pieces(data, pieces, progress)
         data.seek(0)
         shutil.copyfileobj(data, copy, 1 << 20)
@@ -138,13 +148,14 @@ def _save_external(
         graph.write(graph_over(data_path))
 
 
-def _remove_bridges(data_path: Path, spared: Sequence[Path]) -> None:
+def _remove_bridges(path: Path, data_path: Path, spared: Sequence[Path]) -> None:
     """Also those of saves that were killed: the new model refers to none of them."""
     bridges = re.compile(re.escape(data_path.name) + r"\.[0-9a-f]{8}\.tmp")
     with contextlib.suppress(OSError):
         for name in filter(bridges.fullmatch, os.listdir(data_path.parent)):
             if not is_among(bridge := data_path.with_name(name), spared):
-                bridge.unlink()
+                with naming_lock(path):  # Another writer's graph may be passing over it.
+                    bridge.unlink(missing_ok=True)
 
 
 def _lay_out(
