@@ -73,8 +73,8 @@ static uintptr_t plan(Job *job, const arena_linear *linear, const arena_threads 
         rounded->inputs = parts_of(inputs, matrix->block) * matrix->block;
         rounded->group_bits = __builtin_ctzll((uint64_t)least(matrix->block, GROUP));
         rounded->is_split = matrix->format == ARENA_UINT4;
-        rounded->codes = take(&scratch, rows * rounded->inputs);
-        rounded->groups = take(&scratch, rows * (rounded->inputs >> rounded->group_bits) * 8);
+        const int64_t groups = parts_of(rows, TILE_ROWS) * TILE_ROWS * rounded->inputs >> rounded->group_bits;
+        rounded->groups = take(&scratch, groups * (int64_t)sizeof(Group));
         rounded->outliers = take(&scratch, rows * outlier_pitch(rounded) * 4);
     }
     job->workspace_size = sizeof(float) * (PANELS * PANEL_FLOATS + least(rows, BAND_ROWS) * STRIP);
@@ -124,33 +124,32 @@ static Strip strip_of_matrix(const Job *job, int64_t column, int64_t columns) {
     return strip;
 }
 
-/* Runs `multiply` over a band of any height, in tiles of about equal height. Together they ask for
- * `ahead_bytes`, while each reads `lines` rows of every panel. */
-static void multiply_band(void (*multiply)(const Tile *), const Tile *band, int64_t lines,
-                          int64_t ahead_bytes) {
-    const int tiles = (band->rows + TILE_ROWS - 1) / TILE_ROWS;
-    const int height = band->rows / tiles, taller = band->rows % tiles;
-    const int64_t share = ahead_bytes / tiles;
+/* Runs `multiply` over a band of any height. Its tiles share out the requests for `ahead_bytes`,
+ * while each reads so many chunks or groups of every panel. */
+static void multiply_band(void (*multiply)(const Tile *), const Tile *band, int64_t chunks,
+                          const char *ahead, int64_t ahead_bytes) {
+    const int64_t share = ahead_bytes / parts_of(band->rows, TILE_ROWS);
+    const int64_t per_chunk = parts_of(share, chunks * band->strip->panels);
+    const int64_t count = parts_of(per_chunk, LINE);
     Tile tile = *band;
-    tile.ahead_step = parts_of(share, lines * band->strip->panels);
-    for (int i = 0; i < tiles; i++) {
-        tile.rows = height + (i < taller);
+    tile.ahead = (Ahead){ahead, count ? parts_of(per_chunk, count) : 0, count};
+    for (int done = 0; done < band->rows; done += TILE_ROWS) {
+        tile.rows = (int)least(TILE_ROWS, band->rows - done);
         multiply(&tile);
         tile.x += tile.rows * tile.x_pitch, tile.row += tile.rows, tile.sums += tile.rows * STRIP;
-        tile.ahead += share;
+        tile.ahead.next += share;
     }
 }
 
 /* sums = x W */
 static void multiply_rounded(const Job *job, const Workspace *workspace, Tile band) {
-    const int64_t inputs = job->rounded.inputs, bits = bits_of(band.strip->format);
+    const int64_t inputs = job->rounded.inputs;
     const int64_t run = band.rows > TILE_ROWS ? ROUNDED_RUN : inputs;
     const int64_t ahead_per_input = workspace->ahead_bytes / inputs;
     for (; band.first < inputs; band.first += run, band.adds = true) {
         band.count = least(run, inputs - band.first);
-        band.ahead = workspace->ahead + band.first * ahead_per_input;
-        multiply_band(job->steps->multiply_rounded, &band, band.count * bits / 32,
-                      band.count * ahead_per_input);
+        multiply_band(job->steps->multiply_rounded, &band, band.count >> job->rounded.group_bits,
+                      workspace->ahead + band.first * ahead_per_input, band.count * ahead_per_input);
     }
     job->steps->add_outliers(&band);
 }
@@ -166,7 +165,6 @@ static void multiply_floats(const Job *job, const Workspace *workspace, Tile ban
     for (int64_t first = 0; first < matrix->inputs; first += ARENA_RUN) {
         band.strip = stored, band.first = first;
         band.count = least(ARENA_RUN, matrix->inputs - first);
-        band.ahead = workspace->ahead + first * ahead_per_input;
         if (is_narrow) {
             memset(workspace->unpacked, 0, (size_t)band.count * ARENA_PANEL * sizeof(float));
             for (int64_t i = 0; i < columns; i++)
@@ -175,7 +173,7 @@ static void multiply_floats(const Job *job, const Workspace *workspace, Tile ban
             job->steps->unpack(&band, workspace->unpacked);
         }
         if (is_narrow || unpacks) band.strip = &unpacked, band.first = 0;
-        multiply_band(job->steps->multiply, &band, band.count, band.count * ahead_per_input);
+        multiply_band(job->steps->multiply, &band, parts_of(band.count, CHUNK), workspace->ahead + first * ahead_per_input, band.count * ahead_per_input);
         band.x += band.count, band.adds = true;
     }
 }
@@ -196,8 +194,7 @@ static void add_low_rank(const Job *job, const Workspace *workspace, Tile band, 
                        (size_t)columns * sizeof(float));
             strip = strip_of_floats(workspace->unpacked, columns, ARENA_PANEL, STRIP);
         }
-        band.ahead = (const char *)band.sums;
-        multiply_band(job->steps->multiply, &band, band.count, 0);
+        multiply_band(job->steps->multiply, &band, 1, (const char *)up, 0);
     }
 }
 
@@ -245,7 +242,7 @@ static void look_ahead(const Job *job, Workspace *workspace, int64_t strip, bool
     if (is_first)
         prefetch(values + strip * PANELS * job->sizes.values,
                  least(own * job->sizes.values, 1 << 18));
-    workspace->ahead = later ? values + next * PANELS * job->sizes.values : (char *)workspace->sums;
+    workspace->ahead = values + next * PANELS * job->sizes.values;
     workspace->ahead_bytes = later * job->sizes.values;
 }
 

@@ -76,14 +76,14 @@ static void round_row(const float *x, int64_t inputs, const Rounded *rounded, in
             if (magnitude < limit && magnitude > largest) largest = magnitude;
             if (magnitude >= limit && level < INFINITE) outliers[++outliers[0]] = (int32_t)k;
         }
-        Group group = {level < INFINITE ? float_of_bits(largest) * (1.0f / 127) : NAN, 0};
+        Group *group = group_at(rounded, row, first);
+        *group = (Group){.scale = level < INFINITE ? float_of_bits(largest) * (1.0f / 127) : NAN};
         for (int64_t k = first; k < first + size; k++) {
             const float value = k < inputs && magnitude_at(x, inputs, k) < limit ? x[k] : 0;
             const int8_t code = (int8_t)rintf(value * codes_per_unit(float_of_bits(largest)));
-            rounded->codes[row * rounded->inputs + place_of_code(rounded, k)] = code;
-            group.sum += code;
+            group->codes[place_of_code(rounded, k - first)] = code;
+            group->sum += code;
         }
-        rounded->groups[(row * rounded->inputs + first) / size] = group;
     }
 }
 
@@ -91,17 +91,16 @@ static void multiply_rounded(const Tile *tile) {
     const Rounded *rounded = tile->rounded;
     const int64_t size = 1 << rounded->group_bits;
     for (int row = 0; row < tile->rows; row++) {
-        const int64_t start = (tile->row + row) * rounded->inputs;
         for (int column = 0; column < tile->strip->panels * ARENA_PANEL; column++) {
             float *sum = &tile->sums[row * STRIP + column];
             if (!tile->adds) *sum = 0;
             for (int64_t first = tile->first; first < tile->first + tile->count; first += size) {
+                const Group *group = group_at(rounded, tile->row + row, first);
                 int32_t dot = 0;
-                for (int64_t k = first; k < first + size; k++)
-                    dot += rounded->codes[start + place_of_code(rounded, k)] *
-                           centred_code(tile->strip, column, k);
-                const float scale = rounded->groups[(start + first) / size].scale;
-                *sum = fmaf((float)dot, scale * scale_of(tile->strip, column, first), *sum);
+                for (int64_t k = 0; k < size; k++)
+                    dot += group->codes[place_of_code(rounded, k)] *
+                           centred_code(tile->strip, column, first + k);
+                *sum = fmaf((float)dot, group->scale * scale_of(tile->strip, column, first), *sum);
             }
         }
     }

@@ -11,6 +11,7 @@ enum {
     PANELS = 4,                   /* in a strip */
     STRIP = PANELS * ARENA_PANEL, /* its outputs */
     TILE_ROWS = 6,
+    CHUNK = 16,
     PACKED_ROWS = 2, /* the most that `multiply` takes with weights other than float32 */
     GROUP = 32,      /* the most inputs that are rounded with one scale */
     OUTLIER_BITS = 3 /* see `round_row` in reference.c */
@@ -27,19 +28,26 @@ typedef struct {
 
 /* Inputs of x that are rounded together: each is about `scale` times its code. */
 typedef struct {
+    int8_t codes[GROUP];
     float scale;
     int32_t sum; /* of the codes */
 } Group;
 
-/* Rounded rows of x. Each array has one row after another. */
+/* Rounded rows of x. */
 typedef struct {
-    int64_t inputs; /* padded to whole blocks */
-    int group_bits; /* a group is 1 << group_bits inputs */
-    bool is_split;  /* for 4-bit weights: of every 8 codes, the even ones come first */
-    int8_t *codes;
-    Group *groups;
-    int32_t *outliers; /* in each row their number, then the inputs that have them */
+    int64_t inputs;    /* padded to whole blocks */
+    int group_bits;    /* a group is 1 << group_bits inputs */
+    bool is_split;     /* for 4-bit weights: of every 8 codes, the even ones come first */
+    Group *groups;     /* [tiles, groups of a row, TILE_ROWS], which a tile reads in order */
+    int32_t *outliers; /* for each row their number, then the inputs that have them */
 } Rounded;
+
+/* Weights that are needed later, so that memory works while a tile computes. It asks for `count`
+ * addresses in order, for every CHUNK floats or every group of a panel that it reads itself. */
+typedef struct {
+    const char *next;
+    int64_t step, count;
+} Ahead;
 
 typedef struct {
     const Strip *strip;
@@ -51,10 +59,7 @@ typedef struct {
     int64_t row; /* the first of `rounded` */
     float *sums; /* [rows, STRIP], aligned to 64 bytes */
     bool adds;   /* to `sums`, rather than replacing them */
-    /* Weights that are needed later, so that memory works while the tile computes. It asks for them
-     * in order, `ahead_step` bytes for each row of a panel that it reads itself. */
-    const char *ahead;
-    int64_t ahead_step;
+    Ahead ahead;
 } Tile;
 
 /* The last step: y = sums * factors + bias. */
@@ -113,6 +118,11 @@ static inline int bits_of(arena_format format) {
            : format == ARENA_UINT8 ? 8
            : format == ARENA_UINT4 ? 4
                                    : 16;
+}
+
+static inline Group *group_at(const Rounded *rounded, int64_t row, int64_t input) {
+    const int64_t in_tiles = row / TILE_ROWS * rounded->inputs + input;
+    return rounded->groups + (in_tiles >> rounded->group_bits) * TILE_ROWS + row % TILE_ROWS;
 }
 
 /* The length of a row of `Rounded.outliers`. */

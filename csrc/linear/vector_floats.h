@@ -71,47 +71,45 @@ INLINE Floats dequantize(int bits, const char *codes, int64_t input, Ints zeros,
     return __builtin_convertvector(centred, Floats) * scales;
 }
 
+/* The requests that go with one chunk or group of so many vectors. */
+INLINE void ask(Ahead *ahead, int vectors) {
+    for (int64_t i = ahead->count * vectors / PANEL_VECTORS; i > 0; i--, ahead->next += ahead->step)
+        __builtin_prefetch(ahead->next, 0, 2);
+}
+
 /* `rows` by `vectors` sums in registers, from vector `v0` on. With no rows, it unpacks. */
 INLINE void multiply_block(int rows, int vectors, arena_format format, const Tile *tile, int v0,
-                           const char **ahead, float *unpacked) {
+                           Ahead *ahead, float *unpacked) {
     const Strip *strip = tile->strip;
     const int bits = bits_of(format);
-    const int64_t pitch = strip->pitch, x_pitch = tile->x_pitch, step = tile->ahead_step;
-    const int64_t first = tile->first, end = first + tile->count;
+    const int64_t pitch = format == ARENA_FLOAT32 ? strip->pitch : ARENA_PANEL * bits / 8;
+    const int64_t x_pitch = tile->x_pitch, first = tile->first, end = first + tile->count;
     const float *x = tile->x;
-    const char *next = *ahead, *values[STRIP_VECTORS];
+    const char *values[STRIP_VECTORS];
     Floats sums[TILE_ROWS][STRIP_VECTORS], weights[STRIP_VECTORS], scales[STRIP_VECTORS];
     Ints zeros[STRIP_VECTORS];
     EACH(v, vectors) values[v] = values_of(format, strip, v0 + v);
     EACH(r, rows) EACH(v, vectors) sums[r][v] = (Floats){0};
 
     for (int64_t k = first; k < end;) {
-        int64_t stop = end;
+        ask(ahead, vectors);
         if (has_codes(format)) {
-            const int64_t block = k >> strip->block_bits;
-            EACH(v, vectors) scales[v] = scales_of(strip, v0 + v, block);
-            EACH(v, vectors) zeros[v] = zero_points_of(bits, strip, v0 + v, block);
-            stop = least(end, (block + 1) << strip->block_bits);
+            EACH(v, vectors) scales[v] = scales_of(strip, v0 + v, k >> strip->block_bits);
+            EACH(v, vectors) zeros[v] = zero_points_of(bits, strip, v0 + v, k >> strip->block_bits);
         }
-        for (; k < stop; k++, x++) {
-            EACH(v, vectors)
-            weights[v] = has_codes(format) ? dequantize(bits, values[v], k, zeros[v], scales[v])
-                                           : load_floats(format, values[v] + k * pitch, 0);
-            /* One request covers a line, which holds less than a panel's row only of float32. */
-            const int panels = vectors / PANEL_VECTORS, lines = (panels * bits + 31) / 32;
-            EACH(i, rows ? lines : 0)
-            __builtin_prefetch(next, 0, 2), next += step * (panels / lines);
+        for (const int64_t stop = least(end, k + CHUNK); k < stop; k++, x++) {
+            EACH(v, vectors) {
+                weights[v] = has_codes(format) ? dequantize(bits, values[v], k, zeros[v], scales[v])
+                                               : load_floats(format, values[v] + k * pitch, 0);
+                const int64_t row = (v0 + v) / PANEL_VECTORS * ARENA_RUN + k - first;
+                if (!rows) store(unpacked + row * ARENA_PANEL + v % PANEL_VECTORS * LANES, weights[v]);
+            }
             EACH(r, rows) {
                 const Floats factor = splat(x[r * x_pitch]);
                 EACH(v, vectors) sums[r][v] = fused(factor, weights[v], sums[r][v]);
             }
-            EACH(v, rows ? 0 : vectors) {
-                const int64_t row = (v0 + v) / PANEL_VECTORS * ARENA_RUN + k - first;
-                store(unpacked + row * ARENA_PANEL + v % PANEL_VECTORS * LANES, weights[v]);
-            }
         }
     }
-    *ahead = next;
     float *to = tile->sums + v0 * LANES;
     if (tile->adds) EACH(r, rows) EACH(v, vectors) sums[r][v] += load(to + r * STRIP + v * LANES);
     EACH(r, rows) EACH(v, vectors) store(to + r * STRIP + v * LANES, sums[r][v]);
@@ -119,7 +117,7 @@ INLINE void multiply_block(int rows, int vectors, arena_format format, const Til
 
 INLINE void multiply_strip(int rows, int vectors, arena_format format, const Tile *tile,
                            float *unpacked) {
-    const char *ahead = tile->ahead;
+    Ahead ahead = tile->ahead;
     for (int panel = 0; panel < tile->strip->panels; panel += vectors / PANEL_VECTORS)
         multiply_block(rows, vectors, format, tile, panel * PANEL_VECTORS, &ahead, unpacked);
 }

@@ -45,10 +45,9 @@ INLINE void round_groups(int size, const float *x, int64_t inputs, const Rounded
     const int64_t level = level_of(x, inputs) * (int64_t)SMALLEST_NORMAL;
     const int32_t below = (int32_t)least(level + OUTLIER_BITS * SMALLEST_NORMAL, INFINITE) - 1;
     int32_t *outliers = rounded.outliers + row * outlier_pitch(&rounded), count = 0;
-    int8_t *codes = rounded.codes + row * rounded.inputs;
-    Group *groups = rounded.groups + row * (rounded.inputs / size);
+    Group *group = group_at(&rounded, row, 0);
 
-    for (int64_t first = 0; first < rounded.inputs; first += size) {
+    for (int64_t first = 0; first < rounded.inputs; first += size, group += TILE_ROWS) {
         Floats values[GROUP / LANES];
         if (first + size <= inputs)
             EACH(v, size / LANES) values[v] = load(x + first + v * LANES);
@@ -72,9 +71,9 @@ INLINE void round_groups(int size, const float *x, int64_t inputs, const Rounded
         const float range = float_of_bits((uint32_t)largest_lane(largest));
         Ints nearest[GROUP / LANES], sum = {0};
         EACH(v, size / LANES) sum += nearest[v] = nearest_ints(values[v] * codes_per_unit(range));
-        EACH(i, size / 16)
-        store_codes(codes + first + i * 16, nearest + i * PANEL_VECTORS, rounded.is_split);
-        *groups++ = (Group){level < INFINITE ? range * (1.0f / 127) : NAN, sum_of_lanes(sum)};
+        EACH(i, size / 16) store_codes(group->codes + i * 16, nearest + i * PANEL_VECTORS, rounded.is_split);
+        group->scale = level < INFINITE ? range * (1.0f / 127) : NAN;
+        group->sum = sum_of_lanes(sum);
     }
     outliers[0] = count;
 }
@@ -95,14 +94,11 @@ INLINE Ints splat_codes(const int8_t *four) {
 /* The integer sums of one group fill the registers, so the float sums of a large block stay in the
  * cache: a load and a store for every eight dot products. */
 INLINE void multiply_rounded_block(int rows, int vectors, int bits, const Tile *tile, int v0,
-                                   const char **ahead) {
+                                   Ahead *ahead) {
     const Strip *strip = tile->strip;
-    const Rounded *rounded = tile->rounded;
-    const int64_t pitch = rounded->inputs, group_pitch = pitch >> rounded->group_bits;
-    const int64_t size = 1 << rounded->group_bits, step = tile->ahead_step;
-    const int8_t *codes = rounded->codes + tile->row * pitch;
-    const Group *groups = rounded->groups + tile->row * group_pitch + tile->first / size;
-    const char *next = *ahead, *values[STRIP_VECTORS];
+    const int size = 1 << tile->rounded->group_bits;
+    const Group *groups = group_at(tile->rounded, tile->row, tile->first);
+    const char *values[STRIP_VECTORS];
     EACH(v, vectors) values[v] = values_of(ARENA_UINT8, strip, v0 + v);
 
     const bool is_small = rows * vectors <= 4;
@@ -111,58 +107,58 @@ INLINE void multiply_rounded_block(int rows, int vectors, int bits, const Tile *
     if (!tile->adds) EACH(r, rows) EACH(v, vectors) store(to + r * STRIP + v * LANES, (Floats){0});
     if (is_small) EACH(r, rows) EACH(v, vectors) sums[r][v] = load(to + r * STRIP + v * LANES);
 
-    for (int64_t k = tile->first, end = k + tile->count; k < end; groups++) {
+    for (int64_t k = tile->first, end = k + tile->count; k < end; groups += TILE_ROWS) {
         const int64_t block = k >> strip->block_bits;
+        ask(ahead, vectors);
         Ints dots[TILE_ROWS][STRIP_VECTORS];
         EACH(r, rows) EACH(v, vectors) dots[r][v] = (Ints){0};
-        for (const int64_t stop = k + size; k < stop; k += 8) {
+        const int8_t *codes = groups->codes, *stop = codes + size;
+        do {
             EACH(half, 2) {
                 Weights weights[STRIP_VECTORS];
                 EACH(v, vectors) {
-                    const Ints words =
-                        (Ints)load(values[v] + k * bits * 2 + (bits == 8) * half * LINE);
-                    weights[v] =
-                        as_weights(bits, bits == 8 ? words : words >> 4 * half & 0x0f0f0f0f);
-                    if ((bits == 8 || !half) && v % PANEL_VECTORS == 0)
-                        __builtin_prefetch(next, 0, 2), next += step;
+                    const Ints words = (Ints)load(values[v] + k * bits * 2 + (bits == 8) * half * LINE);
+                    weights[v] = as_weights(bits, bits == 8 ? words : words >> 4 * half & 0x0f0f0f0f);
                 }
                 EACH(r, rows) {
-                    const Ints four = splat_codes(codes + r * pitch + k + 4 * half);
+                    const Ints four = splat_codes(codes + r * sizeof(Group) + 4 * half);
                     EACH(v, vectors) dots[r][v] = add_dots(bits, dots[r][v], weights[v], four);
                 }
             }
-        }
+            k += 8, codes += 8;
+        } while (codes < stop);
         EACH(r, rows) EACH(v, vectors) dots[r][v] = whole_dots(bits, dots[r][v]);
-        if (strip->zero_points[0]) {
+
+        if (__builtin_expect(strip->zero_points[0] != NULL, 0)) {
             EACH(v, vectors) {
                 const Ints zeros = zero_points_of(bits, strip, v0 + v, block) - centre(bits);
-                EACH(r, rows) dots[r][v] -= zeros * groups[r * group_pitch].sum;
+                EACH(r, rows) dots[r][v] -= zeros * groups[r].sum;
             }
-        } else {
-            EACH(r, rows)
-            EACH(v, vectors) dots[r][v] -=
-                groups[r * group_pitch].sum * ((1 << (bits - 1)) - centre(bits));
+        } else if (centre(bits) != 1 << (bits - 1)) {
+            EACH(r, rows) EACH(v, vectors) dots[r][v] -= ((Ints){0} + groups[r].sum) << (bits - 1);
         }
         Floats scales[STRIP_VECTORS];
         EACH(v, vectors) scales[v] = scales_of(strip, v0 + v, block);
         EACH(r, rows) {
-            const Floats scale = splat(groups[r * group_pitch].scale);
+            const Floats scale = splat(groups[r].scale);
             EACH(v, vectors) {
                 float *sum = to + r * STRIP + v * LANES;
                 const Floats dot = __builtin_convertvector(dots[r][v], Floats);
-                sums[r][v] = fused(dot, scale * scales[v], is_small ? sums[r][v] : load(sum));
-                if (!is_small) store(sum, sums[r][v]);
+                if (is_small)
+                    sums[r][v] = fused(dot, scale * scales[v], sums[r][v]);
+                else
+                    store(sum, fused(dot, scale * scales[v], load(sum)));
             }
         }
+        __asm__("" : "+r"(to)); /* or the compiler keeps a second copy of the sums on the stack */
     }
     if (is_small) EACH(r, rows) EACH(v, vectors) store(to + r * STRIP + v * LANES, sums[r][v]);
-    *ahead = next;
 }
 
 INLINE void multiply_rounded_strip(int rows, int bits, const Tile *tile) {
     /* One row waits for memory, which is fastest when it is read in order: a panel at a time. */
     const int vectors = rows == 1 ? PANEL_VECTORS : rounded_vectors(rows);
-    const char *ahead = tile->ahead;
+    Ahead ahead = tile->ahead;
     for (int panel = 0; panel < tile->strip->panels; panel += vectors / PANEL_VECTORS)
         multiply_rounded_block(rows, vectors, bits, tile, panel * PANEL_VECTORS, &ahead);
 }
