@@ -1,6 +1,8 @@
 """Joins, gathers, products and reductions of a matrix that is far larger than the budget."""
 
+import os
 import tempfile
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -79,3 +81,27 @@ def speed():
                 repeat=5,
             )
             yield Figure(what, ours, "ms", "NumPy", theirs, max_ratio=1)
+
+
+def times_of_square_products(threads):
+    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:threads])
+    times = {}
+    for dtype in "float32", "float64":
+        a, b = (weights(2048, 2048, seed=seed).astype(dtype) for seed in (1, 2))
+        with arena.Context() as ctx:
+            lazy = ctx.put(a) @ ctx.put(b)
+            # One after the other, since the threads of BLAS spin for a while after each call.
+            times[dtype] = milliseconds(lazy.numpy) + milliseconds(partial(np.matmul, a, b))
+    return times
+
+
+@benchmark
+def product():
+    """`(a @ b).numpy()` for two matrices of 2,048 by 2,048, beside NumPy's OpenBLAS with the
+    kernels that it chooses for this CPU, on as many threads."""
+    for name in "OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE":
+        os.environ.pop(name, None)
+    for threads, where in (1, "one thread"), (2, "two threads"):
+        os.environ["OPENBLAS_NUM_THREADS"] = str(threads)
+        for dtype, (ours, theirs) in isolated(times_of_square_products, threads).result.items():
+            yield Figure(f"{dtype} on {where}", ours, "ms", "BLAS", theirs, max_ratio=1.5)

@@ -6,12 +6,13 @@ from pathlib import Path
 from cffi import FFI
 
 CSRC = Path("csrc")
-HEADERS = [CSRC / "base.h", CSRC / "api" / "python.h", CSRC / "product" / "product.h"]
-HEADERS += [CSRC / "linear" / "linear.h", CSRC / "kernels" / "features.h"]
+INTERFACES = ["base.h", "api/python.h", "kernels/features.h", "linear/linear.h", "linear/dense.h"]
+INTERFACES += ["product/product.h"]
+HEADERS = [CSRC / name for name in INTERFACES]
 
 
 def files(pattern: str) -> list[str]:
-    layers = ("os", "kernels", "heap", "product", "linear")
+    layers = ("os", "kernels", "heap", "linear", "product")
     return sorted(str(path) for layer in layers for path in (CSRC / layer).glob(pattern))
 
 
@@ -19,7 +20,7 @@ ffi = FFI()
 ffi.cdef(re.sub(r"(?m)^#.*$", "", "".join(header.read_text() for header in HEADERS)))
 ffi.set_source(
     "arena._core",
-    "".join(f'#include "{header.relative_to(CSRC)}"\n' for header in HEADERS),
+    "".join(f'#include "{name}"\n' for name in INTERFACES),
     sources=[*files("*.c"), str(CSRC / "api" / "python.c")],
     depends=[*map(str, HEADERS), *files("*.h")],
     libraries=["m"],

@@ -4,11 +4,11 @@ import math
 
 import numpy as np
 
-from arena._heap import native
 from arena._heap.arguments import as_shape
 from arena._heap.errors import ArgumentError
-from arena._heap.native import PRODUCT_DEPTH, Array
+from arena._heap.native import Array
 from arena._heap.sources import DType, Handle, Recipe, Shape
+from arena._lazy import linear
 from arena._lazy.access import tile_shape, tiles, window
 from arena._lazy.elementwise import cast
 from arena._lazy.evaluator import Workspace
@@ -63,11 +63,14 @@ def _accumulate(workspace: Workspace, node: Node, start: Shape, out: Array) -> N
     left, right = node.operands
     *batch, height, width = out.shape
     inner, capacity = left.shape[-1], workspace.capacity(out.dtype)
-    depth = capacity // min(width, 2 * _TILE_SIDE) // PRODUCT_DEPTH * PRODUCT_DEPTH
-    depth = min(inner, max(depth, PRODUCT_DEPTH))
+    depth = capacity // min(width, 2 * _TILE_SIDE) // linear.RUN * linear.RUN
+    depth = min(inner, max(depth, linear.RUN))
     columns = min(width, max(1, capacity // depth))
     rows = max(1, min(capacity // depth, height * max(1, capacity // (depth * width))))
-    panel = workspace.buffer("panel", (native.panel_bytes(depth),), np.dtype(np.uint8))
+
+    def scratch(size: int) -> Array:
+        return workspace.buffer("scratch", (size,), np.dtype(np.uint8))
+
     bands = (*batch, height)
     for corner, band in tiles(start[:-1], bands, tile_shape(bands, rows)):
         for k in range(0, inner, depth):
@@ -78,7 +81,7 @@ def _accumulate(workspace: Workspace, node: Node, start: Shape, out: Array) -> N
                 box = (*corner[:-1], k, column), (*band[:-1], terms, count)
                 b = workspace.read("right", right, *box, out.dtype)
                 sums = window(out, start, (*corner, column), (*band, count))
-                native.multiply(a, b, sums, panel, adds=k > 0)
+                linear.multiply(a, b, sums, scratch, adds=k > 0)
 
 
 def _demand(blob: Handle, recipe: Recipe, items: float) -> tuple[float, float]:

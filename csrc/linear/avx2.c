@@ -9,6 +9,7 @@
 
 enum { LANES = 8 };
 typedef float Floats __attribute__((vector_size(32)));
+typedef double Doubles __attribute__((vector_size(32)));
 typedef int32_t Ints __attribute__((vector_size(32)));
 typedef Ints Weights;
 
@@ -22,6 +23,10 @@ INLINE int rounded_vectors(int rows) {
 
 INLINE Floats fused(Floats a, Floats b, Floats sum) {
     return _mm256_fmadd_ps(a, b, sum);
+}
+
+INLINE Doubles fused_doubles(Doubles a, Doubles b, Doubles sum) {
+    return _mm256_fmadd_pd(a, b, sum);
 }
 
 INLINE Floats load_halves(const void *from) {

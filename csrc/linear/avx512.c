@@ -10,6 +10,7 @@
 
 enum { LANES = 16 };
 typedef float Floats __attribute__((vector_size(64)));
+typedef double Doubles __attribute__((vector_size(64)));
 typedef int32_t Ints __attribute__((vector_size(64)));
 typedef Ints Weights;
 
@@ -23,6 +24,10 @@ INLINE int rounded_vectors(int rows) {
 
 INLINE Floats fused(Floats a, Floats b, Floats sum) {
     return _mm512_fmadd_ps(a, b, sum);
+}
+
+INLINE Doubles fused_doubles(Doubles a, Doubles b, Doubles sum) {
+    return _mm512_fmadd_pd(a, b, sum);
 }
 
 INLINE Floats load_halves(const void *from) {

@@ -73,7 +73,8 @@ static uintptr_t plan(Job *job, const arena_linear *linear, const arena_threads 
         rounded->inputs = parts_of(inputs, matrix->block) * matrix->block;
         rounded->group_bits = __builtin_ctzll((uint64_t)least(matrix->block, GROUP));
         rounded->is_split = matrix->format == ARENA_UINT4;
-        const int64_t groups = parts_of(rows, TILE_ROWS) * TILE_ROWS * rounded->inputs >> rounded->group_bits;
+        const int64_t groups =
+            parts_of(rows, TILE_ROWS) * TILE_ROWS * rounded->inputs >> rounded->group_bits;
         rounded->groups = take(&scratch, groups * (int64_t)sizeof(Group));
         rounded->outliers = take(&scratch, rows * outlier_pitch(rounded) * 4);
     }
@@ -96,15 +97,6 @@ static void prepare_rows(void *argument, size_t task) {
             job->steps->project(job->x + at, linear->down, inputs, rank,
                                 job->projected + row * rank);
     }
-}
-
-static Strip strip_of_floats(const float *floats, int64_t columns, int64_t panel_step,
-                             int64_t input_step) {
-    Strip strip = {.format = ARENA_FLOAT32, .panels = (int)parts_of(columns, ARENA_PANEL)};
-    strip.pitch = input_step * (int64_t)sizeof(float);
-    for (int i = 0; i < PANELS; i++)
-        strip.values[i] = (const char *)(floats + least(i, strip.panels - 1) * panel_step);
-    return strip;
 }
 
 static Strip strip_of_matrix(const Job *job, int64_t column, int64_t columns) {
@@ -149,7 +141,8 @@ static void multiply_rounded(const Job *job, const Workspace *workspace, Tile ba
     for (; band.first < inputs; band.first += run, band.adds = true) {
         band.count = least(run, inputs - band.first);
         multiply_band(job->steps->multiply_rounded, &band, band.count >> job->rounded.group_bits,
-                      workspace->ahead + band.first * ahead_per_input, band.count * ahead_per_input);
+                      workspace->ahead + band.first * ahead_per_input,
+                      band.count * ahead_per_input);
     }
     job->steps->add_outliers(&band);
 }
@@ -173,7 +166,8 @@ static void multiply_floats(const Job *job, const Workspace *workspace, Tile ban
             job->steps->unpack(&band, workspace->unpacked);
         }
         if (is_narrow || unpacks) band.strip = &unpacked, band.first = 0;
-        multiply_band(job->steps->multiply, &band, parts_of(band.count, CHUNK), workspace->ahead + first * ahead_per_input, band.count * ahead_per_input);
+        multiply_band(job->steps->multiply, &band, parts_of(band.count, CHUNK),
+                      workspace->ahead + first * ahead_per_input, band.count * ahead_per_input);
         band.x += band.count, band.adds = true;
     }
 }
@@ -259,6 +253,7 @@ static void compute_piece(const Job *job, const Workspace *workspace, int64_t pi
         .rounded = &job->rounded,
         .row = row,
         .sums = workspace->sums,
+        .sums_pitch = STRIP,
     };
     if (!matrix->inputs)
         memset(band.sums, 0, (size_t)band.rows * STRIP * sizeof(float));

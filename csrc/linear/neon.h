@@ -10,6 +10,7 @@
 
 enum { LANES = 4 };
 typedef float32x4_t Floats;
+typedef float64x2_t Doubles;
 typedef int32x4_t Ints;
 typedef int8x16_t Weights;
 
@@ -23,6 +24,10 @@ INLINE int rounded_vectors(int rows) {
 
 INLINE Floats fused(Floats a, Floats b, Floats sum) {
     return vfmaq_f32(sum, a, b);
+}
+
+INLINE Doubles fused_doubles(Doubles a, Doubles b, Doubles sum) {
+    return vfmaq_f64(sum, a, b);
 }
 
 INLINE Floats load_halves(const void *from) {

@@ -26,11 +26,27 @@ static float weight_of(const Strip *strip, int column, int64_t input) {
 static void multiply(const Tile *tile) {
     for (int row = 0; row < tile->rows; row++) {
         for (int column = 0; column < tile->strip->panels * ARENA_PANEL; column++) {
-            float sum = 0, *to = &tile->sums[row * STRIP + column];
+            float sum = 0, *to = &tile->sums[row * tile->sums_pitch + column];
             for (int64_t k = 0; k < tile->count; k++)
                 sum = fmaf(tile->x[row * tile->x_pitch + k],
                            weight_of(tile->strip, column, tile->first + k), sum);
             *to = tile->adds ? *to + sum : sum;
+        }
+    }
+}
+
+static void multiply_doubles(const Tile *tile) {
+    for (int row = 0; row < tile->rows; row++) {
+        for (int column = 0; column < tile->strip->panels * ARENA_PANEL; column += 2) {
+            const char *weights =
+                tile->strip->values[column / ARENA_PANEL] + column % ARENA_PANEL * 4;
+            double sum = 0;
+            for (int64_t k = 0; k < tile->count; k++)
+                sum = fma(double_at(tile->x + row * tile->x_pitch + 2 * k),
+                          double_at(weights + k * tile->strip->pitch), sum);
+            float *to = &tile->sums[row * tile->sums_pitch + column];
+            if (tile->adds) sum += double_at(to);
+            memcpy(to, &sum, sizeof sum);
         }
     }
 }

@@ -23,6 +23,12 @@ static inline float float_of_bits(uint32_t bits) {
     return value;
 }
 
+static inline double double_at(const void *address) {
+    double value;
+    memcpy(&value, address, sizeof value);
+    return value;
+}
+
 static inline float float_of_half(uint16_t half) {
     const uint32_t sign = (uint32_t)(half & 0x8000) << 16, rest = half & 0x7fff;
     if (rest < 0x400) return float_of_bits(sign | bits_of_float((float)rest * 0x1p-24f));

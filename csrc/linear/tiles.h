@@ -56,9 +56,10 @@ typedef struct {
     const float *x; /* at input `first` */
     int64_t x_pitch;
     const Rounded *rounded;
-    int64_t row; /* the first of `rounded` */
-    float *sums; /* [rows, STRIP], aligned to 64 bytes */
-    bool adds;   /* to `sums`, rather than replacing them */
+    int64_t row;        /* the first of `rounded` */
+    float *sums;        /* STRIP for each row */
+    int64_t sums_pitch; /* with rounded rows, always STRIP */
+    bool adds;          /* to `sums`, rather than replacing them */
     Ahead ahead;
 } Tile;
 
@@ -74,6 +75,8 @@ typedef struct {
 typedef struct {
     const char *name;
     void (*multiply)(const Tile *tile);
+    /* The same, where each two floats of x, the strip and the sums are one double. */
+    void (*multiply_doubles)(const Tile *tile);
     void (*multiply_rounded)(const Tile *tile);
     void (*add_outliers)(const Tile *tile); /* to any number of rows, for all inputs from 0 */
     /* Writes weights other than float32 as floats [PANELS, ARENA_RUN, ARENA_PANEL], aligned to 64
@@ -87,7 +90,10 @@ typedef struct {
 } Instructions;
 
 #define INSTRUCTIONS(name)                                                                         \
-    {name, multiply, multiply_rounded, add_outliers, unpack, round_row, project, widen, finish}
+    {                                                                                              \
+        name,         multiply, multiply_doubles, multiply_rounded,                                \
+        add_outliers, unpack,   round_row,        project,                                         \
+        widen,        finish}
 
 INTERNAL const Instructions *instructions_in_use(void);
 /* Each exists only on its architecture, and gives NULL where the CPU lacks the instructions. */
@@ -118,6 +124,15 @@ static inline int bits_of(arena_format format) {
            : format == ARENA_UINT8 ? 8
            : format == ARENA_UINT4 ? 4
                                    : 16;
+}
+
+static inline Strip strip_of_floats(const float *floats, int64_t columns, int64_t panel_step,
+                                    int64_t input_step) {
+    Strip strip = {.format = ARENA_FLOAT32, .panels = (int)parts_of(columns, ARENA_PANEL)};
+    strip.pitch = input_step * (int64_t)sizeof(float);
+    for (int i = 0; i < PANELS; i++)
+        strip.values[i] = (const char *)(floats + least(i, strip.panels - 1) * panel_step);
+    return strip;
 }
 
 static inline Group *group_at(const Rounded *rounded, int64_t row, int64_t input) {

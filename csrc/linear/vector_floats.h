@@ -102,7 +102,8 @@ INLINE void multiply_block(int rows, int vectors, arena_format format, const Til
                 weights[v] = has_codes(format) ? dequantize(bits, values[v], k, zeros[v], scales[v])
                                                : load_floats(format, values[v] + k * pitch, 0);
                 const int64_t row = (v0 + v) / PANEL_VECTORS * ARENA_RUN + k - first;
-                if (!rows) store(unpacked + row * ARENA_PANEL + v % PANEL_VECTORS * LANES, weights[v]);
+                if (!rows)
+                    store(unpacked + row * ARENA_PANEL + v % PANEL_VECTORS * LANES, weights[v]);
             }
             EACH(r, rows) {
                 const Floats factor = splat(x[r * x_pitch]);
@@ -111,8 +112,10 @@ INLINE void multiply_block(int rows, int vectors, arena_format format, const Til
         }
     }
     float *to = tile->sums + v0 * LANES;
-    if (tile->adds) EACH(r, rows) EACH(v, vectors) sums[r][v] += load(to + r * STRIP + v * LANES);
-    EACH(r, rows) EACH(v, vectors) store(to + r * STRIP + v * LANES, sums[r][v]);
+    const int64_t to_pitch = tile->sums_pitch;
+    if (tile->adds)
+        EACH(r, rows) EACH(v, vectors) sums[r][v] += load(to + r * to_pitch + v * LANES);
+    EACH(r, rows) EACH(v, vectors) store(to + r * to_pitch + v * LANES, sums[r][v]);
 }
 
 INLINE void multiply_strip(int rows, int vectors, arena_format format, const Tile *tile,
@@ -149,6 +152,31 @@ STEP void multiply(const Tile *tile) {
     }
 }
 
+/* Past the last row, that one is computed again and not stored. */
+STEP void multiply_doubles(const Tile *tile) {
+    const Strip *strip = tile->strip;
+    const int vectors = float_vectors(TILE_ROWS);
+    for (int v0 = 0; v0 < strip->panels * PANEL_VECTORS; v0 += vectors) {
+        const float *x[TILE_ROWS];
+        Doubles sums[TILE_ROWS][STRIP_VECTORS], weights[STRIP_VECTORS];
+        EACH(r, TILE_ROWS) x[r] = tile->x + least(r, tile->rows - 1) * tile->x_pitch;
+        EACH(r, TILE_ROWS) EACH(v, vectors) sums[r][v] = (Doubles){0};
+        for (int64_t k = 0; k < tile->count; k++) {
+            EACH(v, vectors)
+            weights[v] = (Doubles)load(values_of(ARENA_FLOAT32, strip, v0 + v) + k * strip->pitch);
+            EACH(r, TILE_ROWS) {
+                const Doubles factor = double_at(x[r] + 2 * k) - (Doubles){0};
+                EACH(v, vectors) sums[r][v] = fused_doubles(factor, weights[v], sums[r][v]);
+            }
+        }
+        EACH(r, TILE_ROWS) EACH(v, vectors) {
+            if (r >= tile->rows) continue;
+            float *to = tile->sums + r * tile->sums_pitch + (v0 + v) * LANES;
+            store(to, (Floats)(tile->adds ? sums[r][v] + (Doubles)load(to) : sums[r][v]));
+        }
+    }
+}
+
 STEP void unpack(const Tile *tile, float *to) {
     multiply_packed(0, tile, to);
 }
@@ -157,10 +185,10 @@ INLINE void project_onto(int count, const float *x, const float *down, int64_t i
     Floats sums[8][PANEL_VECTORS];
     EACH(r, count) EACH(v, PANEL_VECTORS) sums[r][v] = (Floats){0};
     int64_t k = 0;
-    for (; k + ARENA_PANEL <= inputs; k += ARENA_PANEL)
-        EACH(v, PANEL_VECTORS)
-        EACH(r, count) sums[r][v] =
-            fused(load(x + k + v * LANES), load(down + r * inputs + k + v * LANES), sums[r][v]);
+    for (; k + ARENA_PANEL <= inputs; k += ARENA_PANEL) EACH(v, PANEL_VECTORS)
+    EACH(r, count)
+    sums[r][v] =
+        fused(load(x + k + v * LANES), load(down + r * inputs + k + v * LANES), sums[r][v]);
     EACH(r, count) {
         if (k < inputs) {
             float chains[ARENA_PANEL];

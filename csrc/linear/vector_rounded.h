@@ -53,8 +53,7 @@ INLINE void round_groups(int size, const float *x, int64_t inputs, const Rounded
             EACH(v, size / LANES) values[v] = load(x + first + v * LANES);
         else
             EACH(v, size / LANES)
-            values[v] =
-                load_first(x + least(first + v * LANES, inputs), inputs - first - v * LANES);
+        values[v] = load_first(x + least(first + v * LANES, inputs), inputs - first - v * LANES);
         Ints largest = magnitudes(values[0]);
         EACH(v, size / LANES) largest = larger(largest, magnitudes(values[v]));
         if (__builtin_expect(lanes_above(largest, below) != 0, 0)) {
@@ -71,7 +70,8 @@ INLINE void round_groups(int size, const float *x, int64_t inputs, const Rounded
         const float range = float_of_bits((uint32_t)largest_lane(largest));
         Ints nearest[GROUP / LANES], sum = {0};
         EACH(v, size / LANES) sum += nearest[v] = nearest_ints(values[v] * codes_per_unit(range));
-        EACH(i, size / 16) store_codes(group->codes + i * 16, nearest + i * PANEL_VECTORS, rounded.is_split);
+        EACH(i, size / 16)
+        store_codes(group->codes + i * 16, nearest + i * PANEL_VECTORS, rounded.is_split);
         group->scale = level < INFINITE ? range * (1.0f / 127) : NAN;
         group->sum = sum_of_lanes(sum);
     }
@@ -117,8 +117,10 @@ INLINE void multiply_rounded_block(int rows, int vectors, int bits, const Tile *
             EACH(half, 2) {
                 Weights weights[STRIP_VECTORS];
                 EACH(v, vectors) {
-                    const Ints words = (Ints)load(values[v] + k * bits * 2 + (bits == 8) * half * LINE);
-                    weights[v] = as_weights(bits, bits == 8 ? words : words >> 4 * half & 0x0f0f0f0f);
+                    const Ints words =
+                        (Ints)load(values[v] + k * bits * 2 + (bits == 8) * half * LINE);
+                    weights[v] =
+                        as_weights(bits, bits == 8 ? words : words >> 4 * half & 0x0f0f0f0f);
                 }
                 EACH(r, rows) {
                     const Ints four = splat_codes(codes + r * sizeof(Group) + 4 * half);

@@ -172,7 +172,7 @@ def test_bits_depend_on_neither_the_budget_nor_the_part_that_is_read(recipe):
                 assert_same_bits(read_in_chunks(blob[part].T), whole[part].T)
 
 
-def test_a_product_has_the_same_bits_on_every_cpu(ctx, kernels):
+def test_a_product_has_the_same_bits_on_every_cpu(ctx, instructions):
     a, b = normal(7, 300), normal(300, 19)
     # A double holds the product of two floats exactly, which stands in for the fused step.
     runs = np.zeros((2, 7, 19), "f4")

@@ -5,9 +5,10 @@
 #include <stdio.h>
 #include <stdlib.h>
 
+#include "linear/dense.h"
 #include "linear/scalars.h"
 
-enum { MOST_THREADS = 5, MOST_ARRAYS = 16 };
+enum { MOST_THREADS = 5, MOST_ARRAYS = 32 };
 
 static uint64_t state;
 static void *arrays[MOST_ARRAYS];
@@ -142,6 +143,31 @@ static bool gather_agrees(const arena_matrix *matrix) {
            row[k] == column[(index + matrix->outputs) % matrix->outputs];
 }
 
+/* As halves of a double, random floats make finite doubles. */
+static bool dense_products_agree(void) {
+    arena_dense dense = {4 << below(2),
+                         .batch = 1 + below(2),
+                         .rows = 1 + below(8),
+                         .depth = 1 + below(below(8) ? 20 : 300),
+                         .columns = 1 + below(90),
+                         .adds = below(2)};
+    dense.pitch = dense.columns + below(3);
+    const int64_t floats = (int64_t)dense.item / 4 * dense.batch;
+    const size_t size = (size_t)(floats * dense.rows * dense.pitch) * 4;
+    dense.a = random_floats(ARENA_FLOAT32, floats * dense.rows * dense.depth);
+    dense.b = random_floats(ARENA_FLOAT32, floats * dense.depth * dense.columns);
+    const void *before = random_floats(ARENA_FLOAT32, (int64_t)size / 4);
+    void *scratch = allocate((int64_t)arena_dense_scratch(&dense));
+    for (int i = 0; arena_linear_available(i); i++) {
+        const void *previous = dense.c;
+        dense.c = memcpy(allocate((int64_t)size), before, size);
+        arena_linear_use(arena_linear_available(i));
+        arena_dense_run(&dense, scratch);
+        if (previous && memcmp(previous, dense.c, size)) return false;
+    }
+    return true;
+}
+
 int main(int argc, char **argv) {
     for (int seed = 0; argc == 2 && seed < atoi(argv[1]); seed++) {
         state = (uint64_t)seed * 0x9e3779b97f4a7c15u;
@@ -154,6 +180,7 @@ int main(int argc, char **argv) {
             if (!are_equal(linear.format, y, expected, linear.rows * linear.matrix.outputs))
                 failed = name;
         }
+        if (!dense_products_agree()) failed = "a dense product";
         if (failed) return printf("%s differs at seed %d\n", failed, seed), 1;
         while (array_count) free(arrays[--array_count]);
     }
