@@ -12,12 +12,12 @@ from arena._graph.editing import editing, reading
 from arena._graph.io.writing import write
 from arena._graph.ir import Op, Value
 from arena._graph.to_proto import to_proto
-from tests.onnx.fold.support import Folder, essence, model, normal, run
+from tests.onnx.fold.support import CheckedFold, essence, model, normal, run
 
 
 @pytest.fixture
 def fold(ctx, tmp_path):
-    return Folder(ctx, tmp_path)
+    return CheckedFold(ctx, tmp_path)
 
 
 def annotated(proto, *names):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import heapq
+import graphlib
 from typing import Any
 
 import onnx
@@ -18,7 +18,7 @@ def undefined(name: str) -> FormatError:
 
 
 def sort_nodes(model: onnx.ModelProto) -> None:
-    """In every graph and function. Nodes keep their order as far as they can."""
+    """In every graph and function."""
     for root in (model.graph, *model.functions):
         if missing := _sort(root):
             raise undefined(min(missing))
@@ -28,28 +28,16 @@ def _sort(graph: Any) -> set[str]:
     """Returns the names that `graph` reads from outside."""
     nodes = list(graph.node)
     producers = {name: i for i, node in enumerate(nodes) for name in node.output if name}
-    readers: list[list[int]] = [[] for _ in nodes]
-    waiting, outer = [], set()
+    sorter, outer = graphlib.TopologicalSorter[int](), set()
     for index, node in enumerate(nodes):
         parts = (part for attribute in node.attribute for part in held(attribute))
         names = set(node.input).union(*(_sort(p) for p in parts if type(p) is onnx.GraphProto))
         outer |= {name for name in names if name not in producers}
-        sources = {producers[name] for name in names if name in producers}
-        waiting.append(len(sources))
-        for source in sources:
-            readers[source].append(index)
-
-    ready = [index for index, count in enumerate(waiting) if not count]
-    places: dict[int, int] = {}
-    while ready:
-        index = heapq.heappop(ready)
-        places[id(nodes[index])] = len(places)
-        for reader in readers[index]:
-            waiting[reader] -= 1
-            if not waiting[reader]:
-                heapq.heappush(ready, reader)
-    if len(places) < len(nodes):
-        raise FormatError(CYCLE)
+        sorter.add(index, *sorted(producers[name] for name in names if name in producers))
+    try:
+        places = {id(nodes[index]): place for place, index in enumerate(sorter.static_order())}
+    except graphlib.CycleError:
+        raise FormatError(CYCLE) from None
     graph.node.sort(key=lambda node: places[id(node)])
     if type(graph) is onnx.FunctionProto:
         return outer - {"", *graph.input}

@@ -1,4 +1,4 @@
-"""The ONNX folder.
+"""Constant folding for ONNX.
 
 It works on the IR of `_graph`. In each round, `sweep` simplifies the graph and
 finds the constant nodes, and `expression` judges and computes them (`evaluate`). Then `fuse`

@@ -7,7 +7,6 @@ it is known to follow the node's opset. Both are imported only when a node needs
 
 from __future__ import annotations
 
-import re
 import threading
 import warnings
 from collections.abc import Callable, Sequence
@@ -277,8 +276,7 @@ def _run_onnxruntime(
         return _arrays(one_node.run(session, numbers))
     except one_node.errors() as error:
         _raise_if_out_of_memory(error)
-        cause = str(error).rpartition("Status Message: ")[2].strip().partition("\n")[0]
-        cause = re.sub(r"^/\S+:\d+ .*\) (const )?(\[with .*?\] )?", "", cause)  # Its C++ source.
+        cause = " ".join(str(error).split())
         raise Refusal("undefined", f"onnxruntime fails on it: {cause}") from None
 
 

@@ -1,4 +1,4 @@
-"""What the folder may write: only what the model's opset defines and onnxruntime runs."""
+"""What a fold may write: only what the model's opset defines and onnxruntime runs."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ _INTEGERS = frozenset(t for t in Type if t.is_integer() and t.bitwidth >= 8)
 _FLOAT8 = {Type.FLOAT8E4M3FN, Type.FLOAT8E4M3FNUZ, Type.FLOAT8E5M2, Type.FLOAT8E5M2FNUZ}
 _MOVED = FLOATS | _INTEGERS | _FLOAT8 | {Type.BOOL, Type.STRING}
 
-# The operators that the folder puts in place of others, and the types of onnxruntime's kernels.
+# The operators that a fold puts in place of others, and the types of onnxruntime's kernels.
 KERNEL_TYPES = {"Gemm": frozenset({Type.FLOAT}), "Identity": _MOVED, "Reshape": _MOVED}
 
 

@@ -1,8 +1,8 @@
 import pytest
 
-from tests.onnx.fold.support import Folder
+from tests.onnx.fold.support import CheckedFold
 
 
 @pytest.fixture
 def fold(ctx, tmp_path):
-    return Folder(ctx, tmp_path)
+    return CheckedFold(ctx, tmp_path)

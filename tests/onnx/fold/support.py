@@ -123,7 +123,7 @@ class Folded:
         )
 
 
-class Folder:
+class CheckedFold:
     """Folds a model both ways, in memory and from file to file, and checks what must hold."""
 
     def __init__(self, ctx, folder):

@@ -1,4 +1,4 @@
-"""Generated nodes of constants fold to what onnxruntime computes, in each of the folder's ways."""
+"""Generated nodes of constants fold to what onnxruntime computes, in each of the fold's ways."""
 
 import random
 import sys

@@ -1,4 +1,4 @@
-"""The folder's own kernels against onnxruntime's: each definition, each type, and odd values."""
+"""arena's own kernels against onnxruntime's: each definition, each type, and odd values."""
 
 import os
 

@@ -10,7 +10,7 @@ from arena._host.recipes import key
 from arena.onnx._fold import activations, arithmetic
 from arena.onnx.options import Options
 from arena.onnx.pipeline import transform_file
-from tests.onnx.fold.support import Folder, assert_same_outputs, model, normal
+from tests.onnx.fold.support import CheckedFold, assert_same_outputs, model, normal
 
 ROWS, COLUMNS = 600, 1000
 CONSTANTS = {
@@ -62,7 +62,7 @@ def test_a_fold_of_a_weight_larger_than_the_budget_is_lazy_and_has_a_key(tmp_pat
     if "Quantize" in nodes:
         before.graph.output[0].type.tensor_type.elem_type = TensorProto.UINT8
     with arena.Context(budget="2MiB") as ctx:
-        fold = Folder(ctx, tmp_path)
+        fold = CheckedFold(ctx, tmp_path)
         arena.onnx.fold(loaded := fold.load(before))
         assert only_blob(loaded).operands and key(only_blob(loaded))
         assert_same_outputs(before, fold.proto(loaded), {})

@@ -12,7 +12,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import arena
-from tests.onnx.fold.support import Folder, assert_same_outputs, feeds_for, model, normal
+from tests.onnx.fold.support import CheckedFold, assert_same_outputs, feeds_for, model, normal
 
 MiB = 1 << 20
 
@@ -53,7 +53,7 @@ def test_intermediates_are_collected_and_the_callers_blobs_are_not(fold, ctx):
 @pytest.mark.parametrize("op", ["Softmax<axis=0>({})", "Hardmax<axis=0>({})"])
 def test_a_fold_that_does_not_fit_the_budget_is_left(tmp_path, op):
     with arena.Context(budget="4MiB") as ctx:
-        folded = Folder(ctx, tmp_path)(chain(op, 1, normal(1200, 1024)))
+        folded = CheckedFold(ctx, tmp_path)(chain(op, 1, normal(1200, 1024)))
         assert [reason for _, reason in folded.left] == ["memory"]
         assert ctx.stats().peak_resident_bytes <= 4 * MiB
 
@@ -63,13 +63,13 @@ def test_results_spill_to_make_room_for_the_next_fold(tmp_path):
     outputs = ", ".join(f"float[A,B] y{i}" for i in range(8))
     weights = {f"w{i}": normal(512, 1024, seed=i) for i in range(8)}
     with arena.Context(budget="12MiB", spill_dir=tmp_path) as ctx:
-        assert Folder(ctx, tmp_path)(model(f"() => ({outputs}) {{ {text} }}", **weights)).ops == []
+        assert CheckedFold(ctx, tmp_path)(model(f"() => ({outputs}) {{ {text} }}", **weights)).ops == []
         assert ctx.stats().peak_resident_bytes <= 12 * MiB
 
 
 def test_an_eager_context_frees_what_was_folded_away(tmp_path):
     with arena.Context(eager=True) as ctx:
-        fold = Folder(ctx, tmp_path)
+        fold = CheckedFold(ctx, tmp_path)
         loaded = fold.load(chain("Erf({})", 3, normal(100, 100)))
         operand = loaded.graph.initializers["v0"].const_value.blob.id
         arena.onnx.fold(loaded)
@@ -99,7 +99,7 @@ def test_a_second_fold_finds_nothing(fold):
 
 @contextlib.contextmanager
 def interrupt_at(call):
-    """Raise KeyboardInterrupt as the folder enters its so-manyth function."""
+    """Raise KeyboardInterrupt as the fold enters its so-manyth function."""
     calls = itertools.count()
 
     def trace(frame, event, argument):

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import arena
-from tests.onnx.fold.support import Folder, model, normal
+from tests.onnx.fold.support import CheckedFold, model, normal
 
 HUGE = 1 << 28
 CONSTANTS = {
@@ -151,7 +151,7 @@ def test_a_chain_with_one_reader_stays_lazy_however_long(tmp_path):
     nodes = "".join(f"c{i + 1} = Neg(c{i}) " for i in range(300))
     before = model(f"() => (float[N] c300) {{ {nodes} }}", c0=normal(300_000))
     with arena.Context(budget="1MiB") as ctx:
-        assert Folder(ctx, tmp_path)(before, runs=False).ops == []
+        assert CheckedFold(ctx, tmp_path)(before, runs=False).ops == []
 
 
 def test_a_huge_step_is_not_read_in_endless_arrangements(fold, ctx):

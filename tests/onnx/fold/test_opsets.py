@@ -38,7 +38,7 @@ def test_no_rewrite_reads_or_writes_a_gemm_of_any_rank(fold, shape, nodes):
     assert_allclose(*results)
 
 
-def test_onnxruntime_has_each_kernel_that_the_folder_counts_on():
+def test_onnxruntime_has_each_kernel_that_a_fold_counts_on():
     from onnxruntime.capi.onnxruntime_pybind11_state import get_all_opkernel_def
 
     for kind, types in KERNEL_TYPES.items():

@@ -8,7 +8,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import arena
-from tests.onnx.fold.support import Folder, assert_same_outputs, model, normal, run
+from tests.onnx.fold.support import CheckedFold, assert_same_outputs, model, normal, run
 
 SIZES = pytest.mark.parametrize("copies", [1, 3000], ids=["small", "lazy"])
 
@@ -303,7 +303,7 @@ def test_a_reduction_over_any_axes_needs_no_room_for_its_operand(tmp_path, op, a
     text = f"() => ({y}) {{ y = Reduce{op}<keepdims=0>(w, axes) }}".replace("'A'", "?")
     before = model(text, w=normal(1, 700, 600), axes=np.array(axes, np.int64))
     with arena.Context(budget="1MiB") as ctx:
-        assert Folder(ctx, tmp_path)(before, tolerance=1e-3).ops == []
+        assert CheckedFold(ctx, tmp_path)(before, tolerance=1e-3).ops == []
 
 
 def test_a_reduction_that_is_asked_to_do_nothing_sums_nothing(fold):
@@ -315,7 +315,7 @@ def test_reshaping_a_packed_tensor_keeps_its_bytes_in_the_file(tmp_path):
     w = (np.arange(1 << 22) % 15).astype(ml_dtypes.uint4)
     text = "() => (uint4[A,B] y) { y = Reshape(w, shape) }"
     with arena.Context(budget="1MiB") as ctx:
-        folded = Folder(ctx, tmp_path)(model(text, opset=21, w=w, shape=[-1, 64]), runs=False)
+        folded = CheckedFold(ctx, tmp_path)(model(text, opset=21, w=w, shape=[-1, 64]), runs=False)
     assert_array_equal(folded["y"], w.reshape(-1, 64))
 
 
