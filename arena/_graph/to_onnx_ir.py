@@ -21,7 +21,11 @@ from arena._graph.model.tensor import BlobTensor
 from arena._graph.names import defined, settle_names
 from arena._graph.program import Program
 
-_WIDE = 256  # Inputs of one node.
+# onnx_ir copies all of a node's inputs to replace one, which takes seconds for a Concat of 10,000
+# and grows with the square. It has no public way around that. A release that lacks the private one
+# is only slower.
+_WIDE = 256
+_CAN_REWIRE_AT_ONCE = {"_inputs", "_add_usage", "_remove_usage"} <= {*dir(ir.Node), *dir(ir.Value)}
 
 
 class Writer:
@@ -267,12 +271,10 @@ def _connect(node: ir.Node, inputs: Sequence[ir.Value | None]) -> None:
         for index, (old, new) in enumerate(zip(node.inputs, inputs, strict=True))
         if old is not new
     ]
-    if len(changes) <= _WIDE:
+    if len(changes) <= _WIDE or not _CAN_REWIRE_AT_ONCE:
         for index, _, new in changes:
             node.replace_input_with(index, new)
         return
-    # onnx_ir copies all inputs to replace one, which is quadratic for a wide Concat. It has no
-    # public way around that, so its version is bounded.
     node._inputs = tuple(inputs)
     for index, old, new in changes:
         if old is not None:

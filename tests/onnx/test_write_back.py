@@ -204,3 +204,18 @@ def test_weights_in_a_functions_subgraph_stay_where_onnx_finds_them(fold):
     before.functions[0].node[0].attribute[0].g.initializer.append(weight)
     arena.onnx.save(fold.load(before), fold.path, external_data=True)
     assert_array_equal(run(onnx.load(fold.path), feeds)[0], run(before, feeds)[0])
+
+
+@pytest.mark.parametrize("at_once", [True, False])
+def test_a_wide_node_is_rewired_with_or_without_onnx_irs_private_members(
+    fold, monkeypatch, at_once
+):
+    if not at_once:
+        monkeypatch.setattr("arena._graph.to_onnx_ir._CAN_REWIRE_AT_ONCE", False)
+    names = [f"i{index}" for index in range(300)]
+    nodes = " ".join(f"{name} = Identity(x)" for name in names)
+    text = f"(float[1] x) => (float[300] y) {{ {nodes} y = Concat<axis=0>({', '.join(names)}) }}"
+    loaded = fold.load(model(text))
+    arena.onnx.fold(loaded)
+    [x], [concat] = loaded.graph.inputs, loaded.graph
+    assert {*x.uses()} == {(concat, index) for index in range(300)}

@@ -9,10 +9,13 @@ from __future__ import annotations
 import functools
 from collections.abc import Collection, Iterable, Iterator
 
+import numpy as np
+
 from arena._graph.data import FLOATS, Type, is_float
 from arena._graph.ir import Body, Op, Value
 from arena._graph.program import Program
 from arena._graph.schemas import schema_of
+from arena._graph.shapes import Inference
 
 # The step functions that may give floats, each with the first operand in which it is one.
 _STEPS = {
@@ -40,16 +43,18 @@ def needs_onnxruntime(op: Op, dtypes: Iterable[Type | None]) -> bool:
 
 
 def mark_exact_nodes(program: Program, forced: Collection[str]) -> None:
-    """Set `Op.must_be_exact`, in linear time. Needs the counts of uses, but no inferred type."""
+    """Set `Op.must_be_exact`, in linear time. Needs the counts of uses."""
+    ops = [op for body in program.bodies() for op in body.ops]
+    if any(op.kind == "CastLike" and op.reads[1].dtype is None for op in ops):
+        _infer_types(ops)  # Only its type tells whether such a node is a step.
     owners: dict[Body, list[Op]] = {}
     to_do: list[Value | None] = []
-    for body in program.bodies():
-        for op in body.ops:
-            op.must_be_exact = False
-            for inner in op.inner_bodies:
-                owners.setdefault(inner, []).append(op)
-            if (first := _first_stepped_operand(op)) is not None:
-                to_do += op.inputs[first:]
+    for op in ops:
+        op.must_be_exact = False
+        for inner in op.inner_bodies:
+            owners.setdefault(inner, []).append(op)
+        if (first := _first_stepped_operand(op)) is not None:
+            to_do += op.inputs[first:]
     seen = set()
     while to_do:
         value = to_do.pop()
@@ -64,8 +69,17 @@ def mark_exact_nodes(program: Program, forced: Collection[str]) -> None:
                 to_do += _sources_of_argument(owner, value.body, value.body.inputs.index(value))
 
 
+def _infer_types(ops: list[Op]) -> None:
+    inference = Inference()
+    for op in ops:
+        inference.annotate(op)
+        if op.kind in ("Loop", "Scan") and op.opset >= 9:
+            for inner, given in zip(op.bodies[0].inputs, op.inputs, strict=False):
+                inner.dtype = inner.dtype or (given.dtype if given else None)
+
+
 def _first_stepped_operand(op: Op) -> int | None:
-    if op.callee or op.type in _BLIND:
+    if op.callee or op.type in _BLIND or (op.kind == "Equal" and any(map(_is_infinite, op.reads))):
         return None
     if op.type == "Cast":
         return None if op.attrs.get("to") in FLOATS else 0
@@ -79,6 +93,12 @@ def _first_stepped_operand(op: Op) -> int | None:
         if any(value and value.uses for value in op.outputs[index : index + 1]):
             return 0
     return _STEPS.get(op.type)
+
+
+def _is_infinite(value: Value) -> bool:
+    if value.producer and value.producer.kind in ("Cast", "CastLike") and is_float(value.dtype):
+        value = value.producer.reads[0]
+    return value.is_small and value.dtype in FLOATS and bool(np.isinf(value.operand()).all())
 
 
 @functools.lru_cache(maxsize=4096)

@@ -98,8 +98,12 @@ class Sweep:
             return False
         if len(op.outputs) > 1 and any(value.uses for value in op.results[1:]):
             return False
+        # onnxruntime rounds to float16 at a node that moves elements, but not between two sums.
+        rounds = op.must_be_exact and result.dtype == Type.FLOAT16
+        if rounds and op.kind == "Transpose":
+            return False
         same = RULES[op.kind](op, x, self._constant)
-        if same is None:
+        if same is None or (rounds and not self._is_constant(same)):
             return False
         if result.can_yield_to(same):
             result.yield_to(same)

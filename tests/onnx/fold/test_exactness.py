@@ -104,6 +104,23 @@ def test_halves_are_folded_only_where_no_rounding_is_at_stake(fold):
     assert folded_exactly(fold, model(text, w=w, d=np.float16(4))).ops == []
 
 
+def test_a_node_that_only_rounds_halves_stays(fold):
+    nodes = "d = Sub(x, w)  t = Transpose(d)  u = Transpose(t)  p = Mul(u, w)  y = Floor(p)"
+    text = f"(float16[70,70] x) => (float16[70,70] y) {{ {nodes} }}"
+    folded_exactly(fold, model(text, w=normal(70, 70, dtype="f2") * 9))
+
+
+@pytest.mark.parametrize("buckets, farthest", [(32, 128), (256, 512)])
+def test_position_buckets_of_a_fixed_length_are_onnxruntimes(fold, buckets, farthest):
+    text = """(float[600] x) => (float[A] y) {
+        n = Size(x)  r = Range(one, n, one)  f = Cast<to=1>(r)  q = Div(f, near)  l = Log(q)
+        u = Log(ratio)  d = Div(l, u)  m = Mul(d, near)  i = Cast<to=7>(m)
+        y = Gather(table, i) }"""
+    near = np.float32(buckets // 4)
+    proto = model(text, one=1, near=near, ratio=farthest / near, table=normal(400))
+    assert folded_exactly(fold, proto).ops == []
+
+
 @pytest.mark.parametrize("rows", [1, 8])
 def test_a_product_has_onnxruntimes_bits_or_is_left(fold, rows):
     text = "() => (float[A,B] p, float[A,B] y) { p = MatMul(a, b)  y = Floor(p) }"

@@ -63,7 +63,8 @@ def test_results_spill_to_make_room_for_the_next_fold(tmp_path):
     outputs = ", ".join(f"float[A,B] y{i}" for i in range(8))
     weights = {f"w{i}": normal(512, 1024, seed=i) for i in range(8)}
     with arena.Context(budget="12MiB", spill_dir=tmp_path) as ctx:
-        assert CheckedFold(ctx, tmp_path)(model(f"() => ({outputs}) {{ {text} }}", **weights)).ops == []
+        proto = model(f"() => ({outputs}) {{ {text} }}", **weights)
+        assert CheckedFold(ctx, tmp_path)(proto).ops == []
         assert ctx.stats().peak_resident_bytes <= 12 * MiB
 
 
