@@ -1,4 +1,4 @@
-# libtensor_arena, shared and static. docs/c.md says how to build and use it.
+# libtensor_arena, shared and static, and the operators for onnxruntime. See docs/c.md.
 cmake_minimum_required(VERSION 3.16)
 
 file(STRINGS include/tensor_arena.h version REGEX "^#define TARENA_VERSION_[A-Z]+ [0-9]+$")
@@ -39,6 +39,15 @@ foreach(library tensor_arena tensor_arena_static)
     $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
 endforeach()
 
+file(GLOB operator_sources CONFIGURE_DEPENDS ort/*.c linear/*.c)
+add_library(tensor_arena_ops SHARED ${operator_sources})
+set_target_properties(tensor_arena_ops PROPERTIES C_STANDARD 11 C_VISIBILITY_PRESET hidden)
+target_include_directories(tensor_arena_ops PRIVATE ${PROJECT_SOURCE_DIR})
+target_compile_options(tensor_arena_ops PRIVATE -Wall -Wextra -pthread -ffp-contract=off)
+target_link_libraries(tensor_arena_ops PRIVATE -pthread m)
+# Its list of operators is made once, and would be made and lost again after each dlclose.
+target_link_options(tensor_arena_ops PRIVATE $<$<NOT:$<PLATFORM_ID:Darwin>>:LINKER:-z,nodelete>)
+
 set(package_folder ${CMAKE_INSTALL_LIBDIR}/cmake/tensor_arena)
 write_basic_package_version_file(tensor_arena-config-version.cmake COMPATIBILITY AnyNewerVersion)
 
@@ -46,7 +55,7 @@ write_basic_package_version_file(tensor_arena-config-version.cmake COMPATIBILITY
 file(RELATIVE_PATH includedir ${CMAKE_INSTALL_FULL_LIBDIR} ${CMAKE_INSTALL_FULL_INCLUDEDIR})
 configure_file(tensor-arena.pc.in tensor-arena.pc @ONLY)
 
-install(TARGETS tensor_arena tensor_arena_static EXPORT tensor_arena)
+install(TARGETS tensor_arena tensor_arena_static tensor_arena_ops EXPORT tensor_arena)
 install(EXPORT tensor_arena NAMESPACE tensor_arena:: FILE tensor_arena-config.cmake
         DESTINATION ${package_folder})
 install(FILES ${PROJECT_BINARY_DIR}/tensor_arena-config-version.cmake DESTINATION ${package_folder})
