@@ -8,7 +8,9 @@ from setuptools.command.build_ext import build_ext
 
 
 def files(pattern):
-    return sorted(str(path) for part in ("ort", "linear") for path in Path("csrc", part).glob(pattern))
+    return sorted(
+        str(path) for part in ("ort", "linear") for path in Path("csrc", part).glob(pattern)
+    )
 
 
 # A plain shared library, which onnxruntime loads and Python never imports.

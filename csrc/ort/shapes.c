@@ -1,12 +1,12 @@
 /* The shape of a node's result, names of lengths included: onnxruntime's fusions compare them. */
 #include "ort/operators.h"
 
-static OrtStatus *set_shape(const signature *signature, OrtShapeInferContext *context,
-                            const int64_t *shape, const char **names, size_t rank) {
-    const OrtApi *api = signature->runtime->api;
+static OrtStatus *set_result(const OrtApi *api, OrtShapeInferContext *context,
+                             ONNXTensorElementDataType type, const int64_t *shape,
+                             const char **names, size_t rank) {
     OrtTensorTypeAndShapeInfo *result;
     TRY(api->CreateTensorTypeAndShapeInfo(&result));
-    OrtStatus *status = api->SetTensorElementType(result, signature->result_type);
+    OrtStatus *status = api->SetTensorElementType(result, type);
     if (!status) status = api->SetDimensions(result, shape, rank);
     if (!status) status = api->SetSymbolicDimensions(result, names, rank);
     if (!status) status = api->ShapeInferContext_SetOutputTypeShape(context, 0, result);
@@ -15,8 +15,7 @@ static OrtStatus *set_shape(const signature *signature, OrtShapeInferContext *co
 }
 
 static OrtStatus *infer(const signature *signature, OrtShapeInferContext *context) {
-    const runtime *runtime = signature->runtime;
-    const OrtApi *api = runtime->api;
+    const OrtApi *api = signature->runtime->api;
     OrtTensorTypeAndShapeInfo *first;
     size_t rank, used;
     TRY(api->ShapeInferContext_GetInputTypeShape(context, 0, &first));
@@ -34,7 +33,14 @@ static OrtStatus *infer(const signature *signature, OrtShapeInferContext *contex
     TRY(api->ShapeInferContext_GetAttribute(context, signature->gathers ? "K" : "N", &length));
     TRY(api->ReadOpAttr(length, ORT_OP_ATTR_INT, &shape[last], sizeof shape[last], &used));
     names[last] = "";
-    return shape[last] > 0 ? set_shape(signature, context, shape, names, last + 1) : NULL;
+    /* A length with no name cannot be set: onnxruntime would take its -1 for a number. */
+    for (size_t axis = 0; axis <= last; axis++)
+        if (shape[axis] < 0 && !*names[axis]) return NULL;
+
+    /* Of the signatures that share a name, onnxruntime asks only the first. */
+    ONNXTensorElementDataType type = signature->result_type;
+    if (!signature->gathers) TRY(api->GetTensorElementType(first, &type));
+    return set_result(api, context, type, shape, names, last + 1);
 }
 
 /* Some versions leak a status from here. What is wrong with a node is told when it is created. */
