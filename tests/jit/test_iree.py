@@ -43,6 +43,17 @@ def test_a_session_holds_no_weight_in_private_memory(loader, tmp_path):
     assert (private_bytes() - before) / 4 < 4 << 20
 
 
+def test_small_weights_and_narrow_types_are_parameters_too(loader, tmp_path):
+    nodes = [node("Cast", ["q"], ["w"], to=TensorProto.FLOAT), node("Mul", ["x", "w"], ["a"])]
+    nodes.append(node("Add", ["a", "b"], ["y"]))
+    codes = np.arange(2000).astype("u1")
+    constants = [tensor("q", codes), tensor("b", weights(0, (2000,)))]
+    model = model_of(nodes, constants, [value("x", [2, 2000])], [value("y", [2, 2000])])
+    keep = arena.FoldPolicy(skip={"Cast"})
+    variant = loader.compile(write(model, tmp_path / "m.onnx"), policy=keep, **IREE)
+    assert_runs_like(variant.session(), model, atol=1e-4)
+
+
 def test_an_adapter_is_merged_and_open_shapes_run(loader, model, tmp_path):
     write_adapter(folder := tmp_path / "lora")
     expected = loader.compile(model, adapter=folder, kernels="onnxruntime")

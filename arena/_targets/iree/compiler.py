@@ -11,6 +11,7 @@ from iree.compiler.api import Output, Session
 
 import arena.mlir
 from arena import Blob, FormatError
+from arena._graph.dtypes import Type, storage
 from arena._graph.model import BlobTensor
 from arena._graph.model.serde import deserialize
 from arena._targets import Job
@@ -78,13 +79,14 @@ def _over_stored_weights(job: Job) -> ir.Model:
     """MLIR needs an address for each weight, and one in the store takes no budget."""
     blobs: dict[int, Blob] = {}
     for message, data, _ in job.progress.counting(COMPUTING, job.model.weights):
-        blob = data if isinstance(data, Blob) else job.ctx.put(memoryview(data))
-        key = job.entries.digest("parameter", job.keys.blob_key(blob))
+        content = job.keys.blob_key(data) if isinstance(data, Blob) else data
+        key = job.entries.digest("parameter", type(data).__name__, content)
         with job.keys.claim(key, job.hold) as claim:
             if not claim.found:
-                claim.write(blob)
+                claim.write(data)
                 claim.publish()
-        blobs[id(message)] = job.entries.map(claim.entry, job.ctx, blob.dtype, blob.shape, job.hold)
+        form = storage(Type(message.data_type), tuple(message.dims))
+        blobs[id(message)] = job.entries.map(claim.entry, job.ctx, *form, job.hold)
 
     def tensor_of(message: onnx.TensorProto) -> ir.TensorProtocol:
         if id(message) not in blobs:

@@ -41,8 +41,9 @@ def _end_shadowing(graph: GraphProto, outer: set[str], numbers: Iterator[int]) -
     """The optimiser may give one name to results in a graph and in its subgraph, and then fails to
     load what it saved."""
     results = [name for node in graph.node for name in node.output if name]
-    rename(graph, {name: f"{name}.arena.{next(numbers)}" for name in results if name in outer})
-    own = {*results, *(value.name for value in (*graph.input, *graph.initializer))}
+    if names := {name: f"{name}.arena.{next(numbers)}" for name in results if name in outer}:
+        rename(graph, names)
+    own = {*results, *names.values(), *(each.name for each in (*graph.input, *graph.initializer))}
     for node in graph.node:
         for inner in subgraphs(node):
             _end_shadowing(inner, outer | own, numbers)
