@@ -238,9 +238,9 @@ class Blob(Handle, Operators):
         return np.asarray(self.numpy(), dtype, copy=copy)
 
     def __dlpack__(self, **options: Any) -> Any:
-        """A stored or adopted blob shares its bytes only with a consumer that passes `copy`.
+        """A stored or adopted blob shares its bytes only with NumPy, or under `copy=False`.
 
-        NumPy does. torch, which writes to read-only data, gets a copy unless told `copy=False`.
+        Others get a copy, since some write to read-only data, as torch does.
         A mapped blob goes out as a private copy-on-write mapping.
         """
         return dlpack.export(self._factory.heap, self, options)

@@ -116,7 +116,8 @@ class Context:
     ) -> Blob:
         """A blob over a file's bytes, in C order. Nothing is read yet.
 
-        The file may be renamed or deleted. Once it is cut short or rewritten, reads raise.
+        The file may be renamed or deleted. Once it is cut short or rewritten, reads raise, and
+        earlier views keep their bytes.
         """
         dtype = as_dtype(dtype)
         shape, offset = as_shape(shape, dtype), operator.index(offset)

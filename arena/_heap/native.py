@@ -72,7 +72,7 @@ class Lease:
         return other
 
     def release(self) -> None:
-        """Let go now, even if a traceback still names the lease."""
+        """End it now, even if a traceback still names the lease."""
         self.view = None
 
 

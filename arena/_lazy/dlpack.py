@@ -18,6 +18,9 @@ from arena._lazy.runs import existing_run, size_of
 
 CPU = 1
 
+# NumPy obeys the flag. Should it ever call otherwise, it gets a copy like the others.
+_NUMPYS_CALL = {"dl_device": None, "copy": None, "max_version": (1, 0)}
+
 # The type codes that DLPack has and NumPy lacks, by their names in ml_dtypes.
 _CODES = {
     "bfloat16": 4,
@@ -75,9 +78,8 @@ def _memory_for(heap: Heap, blob: Handle, options: dict[str, Any]) -> Array:
     if run is None or options.get("copy"):
         return reading.view(heap, blob)  # it is computed anew, or NumPy copies it
     if not isinstance(run.source, Mapped):
-        # NumPy, which obeys the flag, always names `copy`. torch does only if its caller did.
         view = reading.view(heap, blob)
-        return view if "copy" in options else view.copy()
+        return view if options.get("copy") is not None or options == _NUMPYS_CALL else view.copy()
     file, size, offset = run.source.file, size_of(blob), run.source.offset + run.offset
     least = WORTH_A_MAPPING if options.get("copy") is None else 1
     is_mappable = size >= least and offset % blob._dtype.alignment == 0

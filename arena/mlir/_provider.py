@@ -23,7 +23,7 @@ def parameter_provider(blobs: Mapping[str, Blob], *, scope: str = "model") -> An
     """An `iree.runtime.ParameterProvider` that serves blobs by name.
 
     Bytes that lie at a multiple of 64 are not copied. Of any others there is one copy, which all
-    live providers share. A provider holds views, so the bytes stay until IREE lets go of them,
+    live providers share. A provider holds views, so the bytes stay until IREE releases them,
     whatever gc frees meanwhile.
     """
     require_named_blobs(blobs)

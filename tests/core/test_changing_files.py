@@ -10,9 +10,13 @@ import numpy as np
 import pytest
 
 import arena
+from arena._core import ffi, lib
 from arena._host import mapping
 
 COUNT = 1 << 17
+needs_linux = pytest.mark.skipif(
+    ffi.string(lib.arena_os_name()) != b"linux", reason="takes inotify and leases"
+)
 
 
 @pytest.fixture
@@ -53,6 +57,7 @@ VIEWS = {
 }
 
 
+@needs_linux
 @pytest.mark.parametrize("change", HARMLESS)
 def test_what_leaves_the_bytes_alone_is_harmless(ctx, path, change):
     blob = ctx.map_file(path, "f4", COUNT)
@@ -60,6 +65,7 @@ def test_what_leaves_the_bytes_alone_is_harmless(ctx, path, change):
     assert blob.numpy()[0] == 1 and blob.sum().numpy() == COUNT
 
 
+@needs_linux
 @pytest.mark.parametrize("disguise", HARMLESS)
 def test_a_rewrite_that_keeps_the_date_is_refused_whatever_follows(ctx, path, disguise):
     blob = ctx.map_file(path, "f4", COUNT)
@@ -91,6 +97,7 @@ def test_a_view_keeps_its_bytes_when_the_file_is_rewritten_or_cut(ctx, path, kin
     assert (view == 1).all()
 
 
+@needs_linux
 def test_a_view_is_the_files_own_pages_until_a_writer_comes(ctx, path):
     def is_mapped():
         with open("/proc/self/maps") as maps:
@@ -139,3 +146,14 @@ def test_a_view_of_a_stores_file_keeps_its_hold_after_the_blob_is_freed(ctx, pat
     assert hold() is not None and (view == 1).all()
     del view
     assert hold() is None
+
+
+@pytest.mark.parametrize("options", [{}, {"copy": None}, {"copy": None, "stream": None}])
+def test_a_consumer_of_dlpack_that_may_write_gets_a_copy(ctx, options):
+    class Consumer:
+        def __dlpack__(self, **numpys):
+            return blob.__dlpack__(max_version=(1, 0), **options)
+
+    blob = ctx.put(np.ones(8))
+    assert not np.shares_memory(np.from_dlpack(Consumer()), blob.numpy())
+    assert np.shares_memory(np.from_dlpack(blob), blob.numpy())

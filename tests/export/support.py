@@ -77,3 +77,19 @@ def assert_holds(found, arrays):
         name: (array.shape, array.tobytes()) for name, array in arrays.items()
     }
     assert all(tensor.address % 64 == 0 for tensor in found.values())
+
+
+def move_into_hub_cache(folder, cache, shared):
+    """Gives the snapshot. The files named in `shared` go on to the blobs of the whole cache."""
+    repository = cache / "models--someone--tiny"
+    snapshot = repository / "snapshots" / ("0" * 40)
+    snapshot.mkdir(parents=True)
+    (repository / "blobs").mkdir()
+    for number, path in enumerate(sorted(folder.iterdir())):
+        blob = path.rename(repository / "blobs" / str(number))
+        (snapshot / path.name).symlink_to(f"../../blobs/{number}")
+        if path.name in shared:
+            (cache / "blobs" / f"{number:02}").mkdir(parents=True)
+            blob.rename(cache / "blobs" / f"{number:02}" / "content")
+            blob.symlink_to(f"../../blobs/{number:02}/content")
+    return snapshot

@@ -236,3 +236,25 @@ def test_a_load_without_a_context_says_so(path):
     save_safetensors({}, path)
     with pytest.raises(TypeError, match=r"expected an arena\.Context"):
         load_safetensors(None, path)
+
+
+@pytest.mark.parametrize("target", ["model.safetensors", "copy.safetensors"])
+def test_metadata_and_privacy_carry_over_from_the_source(ctx, tmp_path, target):
+    source, target = tmp_path / "model.safetensors", tmp_path / target
+    metadata = {"format": "pt", "trigger": "encre \u00e0 l'eau"}
+    safetensors.numpy.save_file({"w": noise("f4", (4, 4))}, source, metadata)
+    source.chmod(0o600)
+
+    def saved():
+        with safetensors.safe_open(target, "np") as file:
+            return file.metadata(), target.stat().st_mode & 0o777
+
+    arena.export.export_file(source, target)
+    assert saved() == (metadata, 0o600)
+    blobs = {"w": load_safetensors(ctx, source)["w"].astype("f2")}
+    source.unlink()
+    target.unlink(missing_ok=True)
+    save_safetensors(blobs, target)
+    assert saved() == (metadata, 0o600)
+    save_safetensors(blobs, target, metadata={})
+    assert saved() == (None, 0o600)

@@ -10,7 +10,7 @@ import safetensors.numpy
 import arena
 from arena.cli import main
 from arena.export import load_safetensors
-from tests.export.support import noise
+from tests.export.support import move_into_hub_cache, noise
 
 ARRAYS = {f"layer.{number}": noise("f4", (3, number), number) for number in range(5)}
 FIRST, SECOND = (f"model-0000{number}-of-00002.safetensors" for number in (1, 2))
@@ -47,6 +47,17 @@ def test_the_index_or_the_folder_maps_every_shard(ctx, folder, name, encoding):
     write_index(folder, SHARD_OF, encoding)
     assert_is_the_checkpoint(load_safetensors(ctx, folder / name))
     assert ctx.stats().live_bytes == 0
+
+
+@pytest.mark.parametrize("shared", [(), (FIRST,), (INDEX, FIRST, SECOND)])
+def test_a_checkpoint_in_the_hubs_cache_loads(ctx, folder, tmp_path, shared):
+    snapshot = move_into_hub_cache(folder, tmp_path / "hub", shared)
+    assert_is_the_checkpoint(load_safetensors(ctx, snapshot))
+    (snapshot / SECOND).resolve().rename(tmp_path / "hub/token")
+    (snapshot / SECOND).unlink()
+    (snapshot / SECOND).symlink_to(tmp_path / "hub/token")
+    with pytest.raises(arena.FormatError, match="no file of its folder"):
+        load_safetensors(ctx, snapshot)
 
 
 def test_a_cache_of_links_loads(ctx, folder, tmp_path):

@@ -184,6 +184,7 @@ def test_an_output_is_no_more_readable_than_its_source(folder, target, source, h
     assert mode_of(folder / target) == usual & ~hidden
 
 
+@pytest.mark.skipif(not hasattr(os, "setxattr"), reason="only Linux has this call")
 def test_the_owner_and_extended_attributes_carry_over(folder):
     owner = (4321, 4322) if os.geteuid() == 0 else (os.geteuid(), os.getgroups()[-1])
     os.chown(folder / "a", *owner)

@@ -15,6 +15,7 @@ from onnx import TensorProto, helper, numpy_helper
 
 import arena
 from arena.onnx import BlobTensor, constants, fold_file, load, save
+from tests.export.support import move_into_hub_cache
 from tests.onnx.builders import dense, holding, run, tensor, weights, weights_everywhere, write
 
 ELEMENT_TYPES = [  # Those that the installed onnx can write.
@@ -250,6 +251,24 @@ def test_a_model_in_a_hugging_face_cache_loads(ctx, tmp_path):
         (blobs / name).rename(blobs / digest)
         (snapshot / name).symlink_to(f"../../blobs/{digest}")
     assert_array_equal(initializer(load(ctx, snapshot / "m.onnx"), "w1").numpy(), weights(1))
+
+
+@pytest.mark.parametrize("shared", [["m.onnx"], ["data"], ["m.onnx", "data"]])
+def test_a_model_loads_from_the_shared_blobs_of_the_hubs_cache(ctx, tmp_path, shared):
+    (tmp_path / "model").mkdir()
+    write(dense(), tmp_path / "model/m.onnx", "data")
+    snapshot = move_into_hub_cache(tmp_path / "model", tmp_path / "hub", shared)
+    assert_array_equal(initializer(load(ctx, snapshot / "m.onnx"), "w1").numpy(), weights(1))
+    blob = (snapshot / "data").resolve()
+    blob.symlink_to(blob.rename(tmp_path / "hub/token"))
+    assert_refused(ctx, snapshot / "m.onnx", "outside the model's folder")
+
+
+def test_a_safetensors_file_is_named_as_such_and_not_as_damaged(ctx, tmp_path):
+    arena.export.save_safetensors({"w": ctx.put(weights(0))}, tmp_path / "m.onnx")
+    assert_refused(
+        ctx, tmp_path / "m.onnx", r"is a safetensors file.*arena\.torch\.export.*weights="
+    )
 
 
 def test_a_model_replaced_during_the_load_is_not_mixed_with_the_old(ctx, tmp_path, monkeypatch):

@@ -276,3 +276,21 @@ def test_a_model_over_2_gib_gets_external_data(ctx, tmp_path):
     data.unlink()
     assert_array_equal(loaded["huge"][-1].numpy(), row)
     assert_array_equal(loaded["w"].numpy(), weights(0))
+
+
+def test_a_model_that_another_writer_saves_meanwhile_is_never_mixed_in(ctx, tmp_path, monkeypatch):
+    path, replace = tmp_path / "out.onnx", os.replace
+    answers = [run(dense(seed)) for seed in (0, 7)]
+
+    def checked_replace(source, target):
+        replace(source, target)
+        assert any(np.array_equal(run(path), answer) for answer in answers)
+
+    def overtake(done, total):
+        if not path.exists():
+            save(load(ctx, dense(7)), path, external_data=True)
+            monkeypatch.setattr(os, "replace", checked_replace)
+
+    save(load(ctx, dense(0)), path, external_data=True, progress=overtake)
+    assert_array_equal(run(path), answers[0])
+    assert sorted(os.listdir(tmp_path)) == ["out.onnx", "out.onnx.data"]

@@ -191,3 +191,27 @@ def test_originals_that_were_packed_do_not_stay_resident(ctx, tmp_path):
     running = session(model)
     assert _packs(running) and resident() - before < 12 << 20
     assert_runs_like(running, tmp_path / "m.onnx", atol=1e-4)
+
+
+@pytest.mark.parametrize("packs", ["0", "1"])
+@pytest.mark.parametrize("size", [0, 1 << 20])
+def test_a_source_that_is_overwritten_changes_no_answer(ctx, tmp_path, packs, size):
+    table = weights(0, (2048, 64))
+    node = helper.make_node("Gather", ["table", "rows"], ["y"])
+    rows = helper.make_tensor_value_info("rows", TensorProto.INT64, ["batch"])
+    path = write(model_of([node], [tensor("table", table)], [rows]), tmp_path / "m.onnx", "data")
+    running = session(
+        load(ctx, path),
+        configure=lambda options: options.add_session_config_entry(NO_PACKING, packs),
+    )
+    (tmp_path / "data").write_bytes(bytes(size))
+    assert_array_equal(running.run(None, {"rows": np.array([3, 2000])})[0], table[[3, 2000]])
+
+
+def test_a_provider_that_configure_adds_is_kept(ctx):
+    provider = onnxruntime.get_available_providers()[0]
+    added = session(
+        load(ctx, dense()), configure=lambda options: options.add_provider(provider, {})
+    )
+    assert added.get_providers()[0] == provider
+    assert session(load(ctx, dense())).get_providers() == ["CPUExecutionProvider"]
