@@ -15,6 +15,7 @@ from arena._heap.sources import DType, Recipe, source_of
 from arena._lazy import linear, narrowing
 from arena._lazy.elementwise import CAST
 from arena._lazy.operations import LAYOUT
+from arena._lazy.panels import panels as into_panels
 
 LAYOUT_VERSION = linear.LAYOUT_VERSION
 PANEL = linear.PANEL
@@ -36,12 +37,10 @@ class Quantized(NamedTuple):
 
 def panels(matrix: Blob, dtype: DTypeLike | None = None) -> Blob:
     """From `[outputs, length]` to `[panels, length, width]`, and cast to `dtype`."""
-    outputs, length = matrix.shape
-    width = min(outputs, PANEL) or 1
-    if outputs % width:
-        matrix = matrix.pad(((0, -outputs % width), (0, 0)))
-    tiled = matrix.reshape(matrix.shape[0] // width, width, length).transpose(0, 2, 1)
-    return tiled if dtype is None or dtype == matrix.dtype else tiled.astype(dtype)
+    stored = matrix.dtype if dtype is None else np.dtype(dtype)
+    if not {matrix.dtype, stored} <= {BFLOAT16, FLOAT16, FLOAT32} and stored != matrix.dtype:
+        matrix = matrix.astype(stored)  # whose key knows whether the CPU matters
+    return matrix._factory.declare(*into_panels(matrix, stored))
 
 
 def quantized_panels(
@@ -83,9 +82,10 @@ def narrowest_type(
         return origin.dtype
     if floats.dtype != FLOAT32 or not floats.size:
         return FLOAT32
-    answers = memo(whole._factory.declare(*narrowing.fits_in_halves(whole)))
-    fits = dict(zip((BFLOAT16, FLOAT16), answers, strict=True))
-    return next((dtype for dtype in among if fits[dtype]), FLOAT32)
+    for dtype in among:
+        if memo(whole._factory.declare(*narrowing.fits_in(whole, dtype))):
+            return dtype
+    return FLOAT32
 
 
 def _only_reorders(layout: Blob, recipe: Recipe) -> bool:

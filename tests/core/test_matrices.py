@@ -209,6 +209,16 @@ def test_a_layout_streams_from_a_file_under_a_small_budget(tmp_path, outputs, is
     assert_array_equal(rows[:outputs], (weights * 2).astype(BFLOAT16))
 
 
+@pytest.mark.parametrize("shape", [(1, 1), (5, 1), (1, 9), (37, 9)])
+def test_any_part_of_a_layout_can_be_read(ctx, shape):
+    weights, width = normal(*shape), min(shape[0], 16)
+    padded = np.pad(weights, [(0, -len(weights) % width), (0, 0)])
+    expected = padded.reshape(-1, width, shape[1]).mT
+    for blob in ctx.put(weights), ctx.put(weights.T.copy()).T:
+        for part in np.s_[...], np.s_[-1], np.s_[:, 2:, 3:9], np.s_[..., -1], np.s_[::-1, ::2]:
+            assert_array_equal(matrices.panels(blob)[part].numpy(), expected[part])
+
+
 @pytest.mark.parametrize("dtype", FORMATS)
 def test_a_layout_has_a_key_with_no_cpu_in_it(ctx, monkeypatch, dtype):
     monkeypatch.setattr(keys, "_machine", lambda: pytest.fail("the key asked for the machine"))
@@ -256,7 +266,7 @@ def test_a_first_look_settles_that_ordinary_values_need_float32(ctx):
 
     weights = recipes.Elementwise("watch", 1, watch)(ctx.put(normal(500, 500)), dtype="f4")
     assert matrices.narrowest_type(weights.T) == FLOAT32
-    assert sum(seen) <= 256
+    assert sum(seen) <= 2 * 256
 
 
 def test_the_environment_chooses_the_instruction_set():
