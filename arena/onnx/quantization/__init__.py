@@ -4,6 +4,7 @@ What is exported here loads without onnx, so that the loader can key on it. `rou
 """
 
 from arena.onnx.quantization._report import Outcome, QuantizeReport
+from arena.onnx.quantization._samples import SamplesLike
 from arena.onnx.quantization._settings import Settings
 
-__all__ = ["Outcome", "QuantizeReport", "Settings"]
+__all__ = ["Outcome", "QuantizeReport", "SamplesLike", "Settings"]

@@ -31,6 +31,18 @@ _SCALES = Blockwise("quantize.scales", 1, _calling(_KERNEL.scales, "float[]"))
 _SQUARES = Blockwise("quantize.squares", 1, _calling(_KERNEL.squares, "double[]"), exact=False)
 
 
+def _values(codes: Array, scales: Array, *, out: Array, bits: int) -> None:
+    if bits == 4:
+        out[:, 0::2], out[:, 1::2] = codes & 0x0F, codes >> 4
+    else:
+        out[...] = codes
+    out -= 1 << (bits - 1)
+    out *= scales
+
+
+_VALUES = Blockwise("quantize.values", 1, _values)
+
+
 class Rounded(NamedTuple):
     """A matrix in blocks. A weight is its code, less half the codes' range, times its scale."""
 
@@ -38,6 +50,13 @@ class Rounded(NamedTuple):
     scales: arena.Blob  # [rows, blocks]. They may be float16 where the matrix is float32.
     bits: int
     error: float  # RMS error over RMS weight.
+
+    def values(self, like: arena.Blob) -> arena.Blob:
+        """The weights that the codes stand for, in the shape and type of the matrix."""
+        size = self.codes.shape[1] // self.scales.shape[1]
+        operands, width = (self.codes, self.scales), size * 8 // self.bits
+        values = _VALUES(*operands, block=(size, 1), width=width, dtype=np.float32, bits=self.bits)
+        return values[:, : like.shape[1]].astype(like.dtype)
 
 
 def round_to_nearest(

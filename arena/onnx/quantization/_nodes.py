@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import dataclasses
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 import arena
 from arena._graph.data import Data
-from arena._graph.ir import Body, Op, Value
+from arena._graph.ir import Op, Value
+from arena._graph.program import Program
 from arena._graph.weights import Use
 from arena.onnx.quantization._blocks import Rounded
 from arena.onnx.quantization._selection import Weight
@@ -19,22 +22,37 @@ DOMAIN = "com.microsoft"
 # Values of `accuracy_level`. With 8-bit activations onnxruntime's kernels swallow NaN, and one
 # large channel wipes out the rest of its block. arena's kernels do neither.
 _FLOAT_ACTIVATIONS, _INT8_ACTIVATIONS = 1, 4
+_OLDEST_OPSET_FOR_ARENA = 9  # In an older model, the nodes are left to onnxruntime.
 
 # onnxruntime has no kernel for float activations and 8-bit codes: it unpacks the whole matrix in
 # every run. For one row, that takes ten times as long as two products with 4-bit codes.
 _MOST_UNPACKED = 1 << 18
 
 
-class QuantizedWeight:
-    """The codes and scales of one weight, stored once in `body` for all of its uses."""
+def replace_uses(program: Program, rounded: Mapping[Weight, Rounded], settings: Settings) -> None:
+    if program.main.opset < _OLDEST_OPSET_FOR_ARENA:
+        settings = dataclasses.replace(settings, arena_kernels=False)
+    replacements: dict[Op, list[Op]] = {}
+    for weight, each in rounded.items():
+        quantized = _QuantizedWeight(weight, each, settings)
+        replacements |= {use.op: quantized.ops_for(use) for use in weight.uses}
+    if replacements:
+        program.import_opset(DOMAIN, 1)
+        for body in program.bodies():
+            body.ops = [new for op in body.ops for new in replacements.get(op, [op])]
+        program.prune()
 
-    def __init__(self, weight: Weight, rounded: Rounded, settings: Settings, body: Body) -> None:
+
+class _QuantizedWeight:
+    """The codes and scales of one weight, stored once for all of its uses."""
+
+    def __init__(self, weight: Weight, rounded: Rounded, settings: Settings) -> None:
         self._rows, self._settings = weight.rows, settings
         height, count = rounded.scales.shape
         is_multiplied = not all(use.is_table for use in weight.uses)
 
         def constant(suffix: str, blob: arena.Blob) -> Value:
-            return Value(body, f"{weight.name}_{suffix}").become(blob)
+            return Value(weight.uses[0].weight.body, f"{weight.name}_{suffix}").become(blob)
 
         def codes(suffix: str, blob: arena.Blob) -> Value:
             return constant(suffix, blob.reshape(height, count, -1) if is_multiplied else blob)

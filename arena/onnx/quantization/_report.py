@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-NOTHING_FOUND = "nothing was quantised: no MatMul, Gemm or Gather has a weight that can be rounded"
+NOTHING_FOUND = "nothing was quantised: no weight of a MatMul, Gemm or Gather could be rounded"
 
 
 class Outcome(NamedTuple):

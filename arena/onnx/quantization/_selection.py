@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import fnmatch
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 import arena
 from arena._graph.data import Memo, Type, to_blob
@@ -12,7 +12,10 @@ from arena._graph.ir import Body, Op, Value
 from arena._graph.program import Program
 from arena._graph.weights import Use, are_equal, stored, uses_in
 from arena.onnx.options import some_of
+from arena.onnx.quantization._blocks import Rounded, round_to_nearest
 from arena.onnx.quantization._fixed_tables import pattern_in
+from arena.onnx.quantization._report import Outcome
+from arena.onnx.quantization._samples import Feed, Input
 from arena.onnx.quantization._settings import Settings
 
 _MOST_GROWTH = 64 << 10  # Padding makes a matrix with very short rows larger.
@@ -34,6 +37,14 @@ class Weight:
     def name(self) -> str:
         return self.uses[0].weight.name
 
+    def with_uses(self, uses: list[Use]) -> Weight:
+        return dataclasses.replace(self, uses=uses)
+
+    def rounded(self, bits: int, settings: Settings, memo: Memo) -> Rounded | None:
+        """To nearest. None if a weight is not finite."""
+        half = settings.arena_kernels
+        return round_to_nearest(self.rows, bits, settings.block, memo, half_scales=half)
+
     def nbytes_at(self, bits: int, settings: Settings) -> int:
         height, width = self.rows.shape
         scale = 2 if settings.arena_kernels else self.rows.dtype.itemsize
@@ -54,6 +65,36 @@ def weights_of(program: Program, settings: Settings, memo: Memo) -> list[Weight]
         weight.reason_to_leave = weight.reason_to_leave or _unfit(weight, settings, memo)
         weights.append(weight)
     return weights
+
+
+def nearest(weight: Weight, settings: Settings, memo: Memo) -> tuple[Outcome, Rounded | None]:
+    """Round at ever more bits. Each trial is a speculation, so one that fails leaves no blob."""
+    ctx, name, limit = weight.rows.context, weight.name, settings.max_error
+    if weight.reason_to_leave:
+        return Outcome(name, None, None, weight.reason_to_leave), None
+    is_kept = weight.is_output_layer and settings.bits < 8
+    detail = "it is the output layer" if is_kept else ""
+    for bits in [8] if is_kept else sorted({settings.bits, 8}):
+        with ctx.speculate() as trial:
+            rounded = weight.rounded(bits, settings, memo)
+            if rounded is None:
+                return Outcome(name, None, None, "it holds NaN or infinity"), None
+            if limit is None or rounded.error <= limit:
+                ctx.commit(trial)
+                return Outcome(name, bits, rounded.error, detail), rounded
+        detail = f"its error is {rounded.error:.3g} at {bits} bits, over {limit:g}"
+    return Outcome(name, None, rounded.error if rounded else None, detail), None
+
+
+def feeds_for(program: Program, settings: Settings, fixed: Collection[str] = ()) -> list[Feed]:
+    """The samples, or ValueError if they do not fit the inputs that are not to be `fixed`."""
+    inputs = {}
+    for value in program.main.inputs:
+        dtype, shape = value.declared[:2] if value.declared else (None, None)
+        if value.name not in fixed:
+            has_default = value in program.main.overridable
+            inputs[value.name] = Input(dtype.numpy() if dtype else None, shape, has_default)
+    return settings.samples.fitted(inputs) if settings.samples else []
 
 
 def _unfit(weight: Weight, settings: Settings, memo: Memo) -> str | None:

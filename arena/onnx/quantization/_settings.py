@@ -7,6 +7,8 @@ import numbers
 from collections.abc import Iterable
 from typing import Any
 
+from arena.onnx.quantization._samples import Samples, SamplesLike
+
 _BITS = 4, 8
 _BLOCKS = 16, 32, 64, 128, 256  # The sizes that onnxruntime has kernels for.
 
@@ -19,6 +21,8 @@ class Settings:
     block: int
     max_error: float | None
     skip: tuple[str, ...]
+    samples: Samples | None
+    tolerance: float | None
     arena_kernels: bool  # They will run the result, and not onnxruntime's own.
 
     @classmethod
@@ -29,20 +33,29 @@ class Settings:
         block: int = 32,
         max_error: float | None = None,
         skip: Iterable[str] = (),
+        samples: SamplesLike | None = None,
+        tolerance: float | None = None,
         arena_kernels: bool = False,
     ) -> Settings:
-        """Raises TypeError or ValueError for what no model could accept."""
+        """Raises TypeError or ValueError for what no model could accept. Samples are copied."""
+        if tolerance is not None and samples is None:
+            raise ValueError("tolerance needs samples, on which the error is measured")
         return cls(
             _one_of("bits", bits, _BITS),
             _one_of("block", block, _BLOCKS),
             _limit("max_error", max_error),
             _names(skip),
+            None if samples is None else Samples.of(samples),
+            _limit("tolerance", tolerance),
             arena_kernels,
         )
 
     def key(self) -> dict[str, Any]:
         """Named parts in JSON's types, which are equal for equal settings."""
-        return vars(self) | {"skip": list(self.skip)}
+        return vars(self) | {
+            "skip": list(self.skip),
+            "samples": self.samples and self.samples.digest,
+        }
 
 
 def _one_of(option: str, given: Any, choices: tuple[int, ...]) -> int:

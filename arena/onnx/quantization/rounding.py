@@ -3,24 +3,35 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Iterable
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, TypeAlias
 
+import arena
 from arena._graph.data import Memo, read
 from arena._graph.editing import editing
-from arena._graph.ir import Op
+from arena._graph.io.message import Serialized
 from arena._graph.program import Program
+from arena._graph.to_proto import to_proto
 from arena._host.files import Progress
 from arena._host.transaction import transaction
-from arena.onnx.quantization._blocks import Rounded, round_to_nearest
-from arena.onnx.quantization._nodes import DOMAIN, QuantizedWeight
+from arena.onnx.quantization._blocks import Rounded
+from arena.onnx.quantization._nodes import replace_uses
 from arena.onnx.quantization._report import NOTHING_FOUND, Outcome, QuantizeReport
-from arena.onnx.quantization._selection import Weight, weights_of
+from arena.onnx.quantization._samples import SamplesLike
+from arena.onnx.quantization._selection import Weight, feeds_for, nearest, weights_of
 from arena.onnx.quantization._settings import Settings
 
 if TYPE_CHECKING:
     import onnx_ir as ir
 
+    from arena.onnx.quantization.calibration import Calibration, Choice
+
+__all__ = ["Calibrator", "feeds_for", "quantize", "quantize_program"]
+
+Calibrator: TypeAlias = "Callable[[Progress], Calibration]"
+"""Finds or makes the calibration of the model that is being quantised, or of one like it."""
+
+_STEPS = 1000  # Of progress.
 _log = logging.getLogger("arena")
 
 
@@ -31,6 +42,9 @@ def quantize(
     block: int = 32,
     max_error: float | None = None,
     skip: Iterable[str] = (),
+    samples: SamplesLike | None = None,
+    tolerance: float | None = None,
+    progress: Progress | None = None,
 ) -> QuantizeReport:
     """Round the learned matrices and tables of `model` to 4 or 8 bits, in place, for onnxruntime.
 
@@ -38,60 +52,78 @@ def quantize(
     `max_error` is rolled back, tried at 8 bits, and then left. `skip` holds names or patterns
     (`"*lm_head*"`) of weights or nodes to leave. If this raises, the model is as it was.
 
-    Reads each weight once for each trial, in constant memory. The codes stay lazy.
+    `samples` are real inputs: feeds, or an .npz file. Rounding then makes up for its errors on
+    them, and the report has the `error` of the outputs. With a `tolerance` for that error, weights
+    go back to 8 bits, and then to floats, until it holds.
+
+    Without samples, this reads each weight once, in constant memory, and the codes stay lazy.
     """
-    settings = Settings.of(bits, block=block, max_error=max_error, skip=skip)
+    from arena._graph.model import serialize
+
+    settings = Settings.of(
+        bits, block=block, max_error=max_error, skip=skip, samples=samples, tolerance=tolerance
+    )
     with editing(model) as program:
-        return quantize_program(program, settings)
+        calibrator = _calibrating(program.ctx, lambda: serialize(model), settings)
+        return quantize_program(program, settings, progress, read, calibrator)
 
 
 def quantize_program(
-    program: Program, settings: Settings, progress: Progress | None = None, memo: Memo = read
+    program: Program,
+    settings: Settings,
+    progress: Progress | None = None,
+    memo: Memo = read,
+    calibrator: Calibrator | None = None,
 ) -> QuantizeReport:
-    """The pass. It reads weights only through `memo`, and `progress` counts their bytes."""
+    """The pass. Apart from calibration, it reads weights only through `memo`."""
     if program.is_for_training:
         raise ValueError("the model is made for training, which needs its weights as floats")
-    before, outcomes, replacements = program.stored_bytes(), [], dict[Op, list[Op]]()
-    with transaction(program.ctx, progress) as change:
-        weights = weights_of(program, settings, memo)
-        done, total = 0, sum(weight.rows.nbytes for weight in weights)
-        for weight in weights:
-            change.progress(done, total)
-            outcome, rounded = _round(weight, settings, memo)
-            outcomes.append(outcome)
+    ctx, before = program.ctx, program.stored_bytes()
+    report = QuantizeReport(weights=[], bytes_before=before, bytes_after=before)
+    with transaction(ctx, progress) as change:
+        calibration, first = None, 0
+        if settings.samples:
+            calibrator = calibrator or _calibrating(ctx, lambda: to_proto(program), settings)
+            first = _STEPS * 9 // 10
+            calibration = calibrator(lambda done, n: change.progress(first * done // n, _STEPS))
+            report.error = calibration.error
+        weights, plan = weights_of(program, settings, memo), {}
+        choices = calibration.choices_for(weights) if calibration else [None] * len(weights)
+        for done, (weight, choice) in enumerate(zip(weights, choices, strict=True)):
+            change.progress(first + (_STEPS - first) * done // len(weights), _STEPS)
+            outcome, rounded = _round(weight, choice, settings, memo)
+            report.weights.append(outcome)
             if rounded:
-                new = QuantizedWeight(weight, rounded, settings, weight.uses[0].weight.body)
-                replacements |= {use.op: new.ops_for(use) for use in weight.uses}
-            done += weight.rows.nbytes
-        change.progress(total, total)
-        if replacements:
-            change.commit(lambda: None)
-    if replacements:
-        program.import_opset(DOMAIN, 1)
-        for body in program.bodies():
-            body.ops = [new for op in body.ops for new in replacements.get(op, [op])]
-        program.prune()
-    else:
+                plan[weight] = rounded
+        change.progress(_STEPS, _STEPS)
+        if plan:
+            change.commit(lambda: replace_uses(program, plan, settings))
+    if not plan:
         _log.warning("bits=%d: %s", settings.bits, NOTHING_FOUND)
-    return QuantizeReport(weights=outcomes, bytes_before=before, bytes_after=program.stored_bytes())
+    report.bytes_after = program.stored_bytes()
+    return report
 
 
-def _round(weight: Weight, settings: Settings, memo: Memo) -> tuple[Outcome, Rounded | None]:
-    """Try ever more bits. Each trial is a speculation, so one that fails leaves no blob."""
-    ctx, name, limit = weight.rows.context, weight.name, settings.max_error
-    if weight.reason_to_leave:
-        return Outcome(name, None, None, weight.reason_to_leave), None
-    is_kept = weight.is_output_layer and settings.bits < 8
-    detail = "it is the output layer" if is_kept else ""
-    for bits in [8] if is_kept else sorted({settings.bits, 8}):
-        with ctx.speculate() as trial:
-            rounded = round_to_nearest(
-                weight.rows, bits, settings.block, memo, half_scales=settings.arena_kernels
-            )
-            if rounded is None:
-                return Outcome(name, None, None, "it holds NaN or infinity"), None
-            if limit is None or rounded.error <= limit:
-                ctx.commit(trial)
-                return Outcome(name, bits, rounded.error, detail), rounded
-        detail = f"its error is {rounded.error:.3g} at {bits} bits, over {limit:g}"
-    return Outcome(name, None, rounded.error if rounded else None, detail), None
+def _calibrating(
+    ctx: arena.Context, model: Callable[[], Serialized], settings: Settings
+) -> Calibrator:
+    def calibrator(progress: Progress) -> Calibration:
+        from arena.onnx.quantization.calibration import calibrate
+
+        return calibrate(ctx, model(), settings, progress)
+
+    return calibrator
+
+
+def _round(
+    weight: Weight, choice: Choice | None, settings: Settings, memo: Memo
+) -> tuple[Outcome, Rounded | None]:
+    if choice is None or weight.reason_to_leave:
+        outcome, rounded = nearest(weight, settings, memo)
+        if rounded and settings.tolerance is not None:  # Only fixed shapes made it a constant.
+            return Outcome(weight.name, None, None, "it was not measured"), None
+        return outcome, rounded
+    bits, detail, rounded = choice
+    if bits and not rounded:
+        rounded = weight.rounded(bits, settings, memo)
+    return Outcome(weight.name, bits, rounded.error if rounded else None, detail), rounded
