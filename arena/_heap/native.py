@@ -22,7 +22,6 @@ SCRATCH: int = lib.ARENA_SCRATCH
 MAP_WRITABLE: int = lib.ARENA_MAP_WRITABLE
 MAP_TRUSTED: int = lib.ARENA_MAP_TRUSTED
 MAP_MAY_COPY: int = lib.ARENA_MAP_MAY_COPY
-PRODUCT_DEPTH: int = lib.ARENA_PRODUCT_DEPTH
 
 _LEAST_WORKING_MEMORY = 256
 _CAUSES = {
@@ -351,19 +350,6 @@ def vector_cast(source: Array, target: Array) -> Callable[[], object] | None:
     to, origin = _pointer(address_of(target)), _pointer(address_of(source))
     cast = functools.partial(lib.arena_cast, conversion, to, origin)
     return functools.partial(cast, source.size) if cast(0) else None
-
-
-def panel_bytes(depth: int) -> int:
-    """The scratch memory that `multiply` needs."""
-    return min(depth, PRODUCT_DEPTH) * int(lib.ARENA_PANEL_ROW_BYTES)
-
-
-def multiply(a: Array, b: Array, out: Array, panel: Bytes, *, adds: bool) -> None:
-    """`a @ b` of contiguous floats or doubles. The rows of `out` lie at equal distances."""
-    *_, rows, depth = a.shape
-    sizes = a.size // (rows * depth), rows, depth, b.shape[-1], out.strides[-2] // out.itemsize
-    *matrices, scratch = (_pointer(address_of(each)) for each in (a, b, out, panel))
-    lib.arena_multiply(ffi.new("arena_product *", (a.itemsize, *matrices, *sizes, adds, scratch)))
 
 
 def kernel_names() -> Sequence[str]:

@@ -124,6 +124,7 @@ class Registry(Generic[H]):
         self.locked(self._mark_freed)
 
     def _is_inside_lock(self) -> bool:
+        # RLock has no public way to ask, and a wrapper that keeps count would slow every put.
         return bool(self.lock._is_owned())  # type: ignore[attr-defined]
 
     def _handle_dropped(self, id: int) -> None:

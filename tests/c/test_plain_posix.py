@@ -12,6 +12,7 @@ from tests.c.support import PLAIN_POSIX, ROOT, output_of
 TESTS = [
     "tests/core",
     "tests/c/test_odd_systems.py",
+    "tests/c/without_guard_pages.py",
     "tests/host/test_files.py",
     "tests/store/test_calls.py",
     "tests/store/test_rules.py",

@@ -1,7 +1,6 @@
 """Rules 1 to 5 of docs/lifetime.md, and eager mode."""
 
 import collections
-import contextlib
 import functools
 import gc
 import types
@@ -246,15 +245,3 @@ def test_eager_survives_pythons_collector_in_the_middle_of_any_call():
         gc.collect()
         assert ctx.stats().live_blobs == 0 and len(freed) == 300
         ctx.verify()
-
-
-def test_freed_loans_fault_or_keep_their_bytes_even_when_mappings_run_short(ctx, tmp_path):
-    blobs = [ctx.put(np.int64(number)) for number in range(1, 36_000)]
-    loans = [blob.lend() for blob in blobs]
-    ctx.gc(blobs[::2])  # No two freed ranges are neighbours, so none can merge.
-    with open(tmp_path / "read", "wb", 0) as file:
-        for loan in loans[1::2]:
-            with contextlib.suppress(OSError):  # The kernel's read fails where ours would fault.
-                file.write(loan)
-    kept = np.fromfile(tmp_path / "read", "i8")
-    assert kept.all() and kept.size < 4096
