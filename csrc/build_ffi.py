@@ -7,12 +7,11 @@ from cffi import FFI
 
 CSRC = Path("csrc")
 INTERFACES = ["base.h", "api/python.h", "kernels/features.h", "linear/linear.h", "linear/dense.h"]
-INTERFACES += ["product/product.h"]
 HEADERS = [CSRC / name for name in INTERFACES]
 
 
 def files(pattern: str) -> list[str]:
-    layers = ("os", "kernels", "heap", "linear", "product")
+    layers = ("os", "kernels", "heap", "linear")
     return sorted(str(path) for layer in layers for path in (CSRC / layer).glob(pattern))
 
 

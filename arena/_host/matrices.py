@@ -38,8 +38,13 @@ class Quantized(NamedTuple):
 def panels(matrix: Blob, dtype: DTypeLike | None = None) -> Blob:
     """From `[outputs, length]` to `[panels, length, width]`, and cast to `dtype`."""
     stored = matrix.dtype if dtype is None else np.dtype(dtype)
-    if not {matrix.dtype, stored} <= {BFLOAT16, FLOAT16, FLOAT32} and stored != matrix.dtype:
-        matrix = matrix.astype(stored)  # whose key knows whether the CPU matters
+    if stored != matrix.dtype:
+        matrix = matrix.astype(stored)
+    # Casts between these types are the same on every CPU, and quicker as a part of the layout.
+    recipe = source_of(matrix)
+    if isinstance(recipe, Recipe) and recipe.operation is CAST:
+        (operand,) = matrix.operands
+        matrix = operand if {operand.dtype, stored} <= {BFLOAT16, FLOAT16, FLOAT32} else matrix
     return matrix._factory.declare(*into_panels(matrix, stored))
 
 

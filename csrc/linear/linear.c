@@ -32,13 +32,13 @@ typedef struct {
     arena_linear linear; /* the rows of one slab */
     const Instructions *steps;
     PanelSizes sizes;
-    bool rounds;
+    bool rounds, unpacks;
     const float *x;
     float *widened, *projected;
     Rounded rounded;
     int64_t workers, preparers, band_rows, strips, pieces, least_pieces;
-    char *workspaces;
-    size_t workspace_size;
+    float *workspaces;
+    int64_t workspace_size, sums_size; /* in floats */
     _Alignas(LINE) _Atomic int64_t next_piece;
 } Job;
 
@@ -78,8 +78,12 @@ static uintptr_t plan(Job *job, const arena_linear *linear, const arena_threads 
         rounded->groups = take(&scratch, groups * (int64_t)sizeof(Group));
         rounded->outliers = take(&scratch, rows * outlier_pitch(rounded) * 4);
     }
-    job->workspace_size = sizeof(float) * (PANELS * PANEL_FLOATS + least(rows, BAND_ROWS) * STRIP);
-    job->workspaces = take(&scratch, job->workers * (int64_t)job->workspace_size);
+    job->unpacks = !job->rounds && (matrix->outputs < ARENA_PANEL ||
+                                    (matrix->format != ARENA_FLOAT32 && rows > PACKED_ROWS));
+    const bool copies_up = linear->rank && matrix->outputs % ARENA_PANEL;
+    job->sums_size = least(rows, BAND_ROWS) * STRIP;
+    job->workspace_size = job->sums_size + (job->unpacks || copies_up ? PANELS * PANEL_FLOATS : 0);
+    job->workspaces = take(&scratch, job->workers * job->workspace_size * 4);
     return scratch;
 }
 
@@ -152,20 +156,18 @@ static void multiply_floats(const Job *job, const Workspace *workspace, Tile ban
     const arena_matrix *matrix = &job->linear.matrix;
     const Strip *stored = band.strip;
     const Strip unpacked = strip_of_floats(workspace->unpacked, columns, PANEL_FLOATS, ARENA_PANEL);
-    const bool is_narrow = matrix->outputs < ARENA_PANEL;
-    const bool unpacks = matrix->format != ARENA_FLOAT32 && band.rows > PACKED_ROWS;
     const int64_t ahead_per_input = workspace->ahead_bytes / matrix->inputs;
     for (int64_t first = 0; first < matrix->inputs; first += ARENA_RUN) {
         band.strip = stored, band.first = first;
         band.count = least(ARENA_RUN, matrix->inputs - first);
-        if (is_narrow) {
+        if (matrix->outputs < ARENA_PANEL) {
             memset(workspace->unpacked, 0, (size_t)band.count * ARENA_PANEL * sizeof(float));
             for (int64_t i = 0; i < columns; i++)
                 read_weights(matrix, i, first, band.count, workspace->unpacked + i, ARENA_PANEL);
-        } else if (unpacks) {
+        } else if (job->unpacks) {
             job->steps->unpack(&band, workspace->unpacked);
         }
-        if (is_narrow || unpacks) band.strip = &unpacked, band.first = 0;
+        if (job->unpacks) band.strip = &unpacked, band.first = 0;
         multiply_band(job->steps->multiply, &band, parts_of(band.count, CHUNK),
                       workspace->ahead + first * ahead_per_input, band.count * ahead_per_input);
         band.x += band.count, band.adds = true;
@@ -269,8 +271,8 @@ static void compute_piece(const Job *job, const Workspace *workspace, int64_t pi
  * end together. */
 static void compute_pieces(void *argument, size_t worker) {
     Job *job = argument;
-    float *memory = (float *)(job->workspaces + worker * job->workspace_size);
-    Workspace workspace = {.unpacked = memory, .sums = memory + PANELS * PANEL_FLOATS};
+    float *memory = job->workspaces + (int64_t)worker * job->workspace_size;
+    Workspace workspace = {.sums = memory, .unpacked = memory + job->sums_size};
     for (int64_t first = job->next_piece; first < job->pieces;) {
         const int64_t share = parts_of(job->pieces - first, 2 * job->workers - 1);
         const int64_t end =
