@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections import ChainMap
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import onnx_ir as ir
 
 import arena
+from arena._graph import borrowed
 from arena._graph.data import Data, Packed, Type, encoded, read
 from arena._graph.io.message import SMALL
 from arena._graph.io.sorting import CYCLE
 from arena._graph.ir import Body, Declaration, Op, Reference, Value, declared_shape
 from arena._graph.model import extras
-from arena._graph.model.contents import context_of, files_of
+from arena._graph.model.contents import context_of, files_of, graphs_of
 from arena._graph.model.tensor import blob_of
 from arena._graph.program import Program
 from arena._graph.reader import OPAQUE, Unsorted, add_op, check_nesting, opset_of
@@ -26,37 +28,46 @@ QUANTIZATION = "quant_parameter_tensor_names"  # Where onnx_ir keeps a value's a
 _Kind = ir.AttributeType
 
 
-def read_model(model: ir.Model, *, keep_constant_nodes: bool = False) -> Program:
+def read_model(
+    model: ir.Model, *, keep_constant_nodes: bool = False, borrow: bool = False
+) -> Program:
     """Reads no weight. Changes nothing but the order of nodes that are not sorted.
 
-    Plain tensors, such as other people's passes leave, are copied into the arena.
+    Plain tensors, such as other people's passes leave, are copied into the arena. With `borrow`
+    they are not, and the order stays too: such a program has no context, and is only to be read.
     """
+    reader = functools.partial(_Reader, model, keep_constant_nodes, borrow)
     try:
         try:
-            return _Reader(model, keep_constant_nodes).read()
+            return reader().read()
         except Unsorted:
-            return _read_unsorted(model, keep_constant_nodes)
+            return _read_unsorted(model, reader(), keep_order=borrow)
     except arena.FormatError as error:
         files = files_of(model)
         raise arena.FormatError(f"{files[0]}: {error}" if files else error) from None
 
 
-def _read_unsorted(model: ir.Model, keep_constant_nodes: bool) -> Program:
+def _read_unsorted(model: ir.Model, reader: _Reader, *, keep_order: bool) -> Program:
+    orders = [(graph, [*graph]) for graph in graphs_of(model)] if keep_order else []
     try:
         with uninterrupted():
             for graph in (model.graph, *(function.graph for function in model.functions.values())):
                 graph.sort()
-        return _Reader(model, keep_constant_nodes).read()
+        return reader.read()
     except arena.ArenaError:
         raise
     except (ValueError, Unsorted):
         raise arena.FormatError(CYCLE) from None
+    finally:
+        with uninterrupted():
+            for graph, nodes in orders:
+                graph.extend(nodes)
 
 
 class _Reader:
-    def __init__(self, model: ir.Model, keep_constant_nodes: bool) -> None:
-        self._model, self._keep_constant_nodes = model, keep_constant_nodes
-        self._ctx = context_of(model)
+    def __init__(self, model: ir.Model, keep_constant_nodes: bool, borrow: bool) -> None:
+        self._model, self._keep_constant_nodes, self._borrow = model, keep_constant_nodes, borrow
+        self._ctx = cast(arena.Context, None) if borrow else context_of(model)
         main = Body(model.graph, has_initializers=True)
         self._program = Program(self._ctx, main, model.ir_version, model.opset_imports)
         self._values: dict[ir.Value, Value] = {}
@@ -99,6 +110,8 @@ class _Reader:
                 body.inputs.append(value)
                 # A loop may change the shape of what it carries, whatever its body declares.
                 value.shape = declared_shape(value) if is_main else None
+                if self._borrow and (sparse := borrowed.borrow_sparse(source)):
+                    body.overridable.setdefault(value, Value(body)).replace_data(sparse)
         for source in graph.initializers.values():
             self._read_initializer(body, source)
         for node in graph:
@@ -152,6 +165,9 @@ class _Reader:
     def _read_node(self, body: Body, node: ir.Node, opsets: dict[str, int], depth: int) -> None:
         program = self._program
         program.node_counts[node.op_type] += 1
+        if self._borrow and node.outputs and (sparse := borrowed.borrow_sparse(node.outputs[0])):
+            self._define(body, node.outputs[0]).become(sparse)
+            return
         inputs = [None if v is None or v.name == "" else self._find(body, v) for v in node.inputs]
         attrs: dict[str, Any] = {}
         kinds, bodies = [], []
@@ -195,6 +211,8 @@ class _Reader:
         if dtype == Type.STRING:
             texts = tensor.string_data() if hasattr(tensor, "string_data") else tensor.numpy().flat
             return encoded(np.array(list(texts), object)).reshape(shape)
+        if self._borrow:
+            return borrowed.borrow(tensor)
         blob = blob_of(self._ctx, tensor)
         if dtype.bitwidth < 8:
             return Packed(blob, dtype, shape)

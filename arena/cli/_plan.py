@@ -46,21 +46,14 @@ def add_parser(commands: Commands) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from arena._graph.model import files_of
-    from arena._host.files import protect_inputs, replacing
-
     bounds: dict[str, tuple[int, int]] = {}
     for name, ends in args.dim:
         if bounds.setdefault(name, ends) != ends:
             raise ValueError(f"--dim gives two different bounds for {name!r}")
     with arena.Context() as ctx:
-        model = arena.onnx.load(ctx, args.model)
-        if args.svg is not None:
-            protect_inputs([args.svg], files_of(model))
-        plan = arena.plan.plan(model, bounds)
+        plan = arena.plan.plan(arena.onnx.load(ctx, args.model), bounds)
     if args.svg is not None:
-        with replacing(args.svg) as (file,):
-            file.write(plan.to_svg().encode())
+        plan.save_svg(args.svg)
     (print_json if args.json else _print_summary)(plan.to_dict())
 
 

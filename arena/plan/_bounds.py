@@ -8,23 +8,28 @@ import operator
 import re
 from collections.abc import Iterable, Mapping
 
-import onnx_ir as ir
-
+from arena._graph.data import Type
+from arena._graph.ir import DeclaredShape, Value
 from arena.plan._errors import PlanError
 
 
-def declared_name(value: ir.Value, axis: int) -> str | None:
-    dim = value.shape[axis] if value.shape is not None and axis < len(value.shape) else None
-    return dim.value or None if isinstance(dim, ir.SymbolicDim) else None
+def _declared(value: Value) -> DeclaredShape:
+    return (value.declared and value.declared.shape) or ()
 
 
-def dynamic_axes(value: ir.Value) -> list[str | None]:
+def declared_name(value: Value, axis: int) -> str | None:
+    return next((dim for dim in _declared(value)[axis : axis + 1] if isinstance(dim, str)), None)
+
+
+def dynamic_axes(value: Value) -> list[str | None]:
     """For each axis of an input, what to call it if it is dynamic. Some exporters write -1."""
+    if value.dtype in (None, Type.STRING):
+        raise PlanError(f"{value.name!r} is not a tensor of numbers, so it cannot be planned")
     if value.shape is None:
         raise PlanError(f"input {value.name!r} has no shape. Declare its axes in the model")
     return [
         None
-        if isinstance(dim, int) and dim >= 0
+        if type(dim) is int
         else (declared_name(value, axis) or "").strip("?") or f"{value.name}[{axis}]"
         for axis, dim in enumerate(value.shape)
     ]
@@ -37,7 +42,7 @@ class Bounds:
         self,
         given: Mapping[str, tuple[int, int]],
         dimensions: Iterable[str],
-        values: Iterable[ir.Value],
+        values: Iterable[Value],
     ) -> None:
         if not isinstance(given, Mapping):
             raise TypeError(f'bounds must be like {{"batch": (1, 8)}}, not {given!r}')
@@ -46,11 +51,13 @@ class Bounds:
         value_names, declared = set(), set(self.dimensions)
         for value in values:
             value_names.add(value.name)
-            declared.update(filter(None, (declared_name(value, i) for i in _axes(value))))
+            declared.update(dim for dim in _declared(value) if isinstance(dim, str))
         # Exporters name many axes that follow from the inputs. A bound on one is just not needed.
         self._unused = {name: None for name in self.ranges if name not in declared}
         for name in self._unused:
-            if name not in value_names and re.sub(r"\[\d+\]$", "", name) not in value_names:
+            # A name that comes again in a call or a branch gets a suffix.
+            stems = (re.sub(end, "", name) for end in (r"\[\d+\]$", r"(_\d+)?(\[\d+\])?$"))
+            if value_names.isdisjoint((name, *stems)):
                 close = difflib.get_close_matches(name, declared, 1)
                 hint = f" Did you mean {close[0]!r}?" if close else ""
                 raise PlanError(f"the model has no dimension {name!r}.{hint} {self._listing()}")
@@ -80,10 +87,6 @@ class Bounds:
 
 def advice(name: str) -> str:
     return f"Give it one, as in {{{name!r}: (1, 512)}} or --dim {name + '=1..512'!r}"
-
-
-def _axes(value: ir.Value) -> range:
-    return range(0 if value.shape is None else len(value.shape))
 
 
 def _quoted(names: Iterable[str]) -> str:

@@ -9,10 +9,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from arena._graph.ir import Shape, Value
+from arena._graph.shapes.lengths import shape_of
 from arena.plan._errors import PlanError
-from arena.plan._graph import Program, Shape, Tensor
 from arena.plan._pack import ALIGNMENT
 from arena.plan._spans import Size, Unknown, evaluate, unknowns
+from arena.plan._steps import Steps, type_of
 
 
 class _NotYetKnown(Exception):
@@ -34,8 +36,8 @@ class Lengths:
             )
         self._known[symbol] = value
 
-    def learn_elements(self, tensor: Tensor, array: NDArray[Any]) -> None:
-        for symbol, element in zip(tensor.element_unknowns, array.flat, strict=False):
+    def learn_elements(self, symbols: list[Unknown], array: NDArray[Any]) -> None:
+        for symbol, element in zip(symbols, array.flat, strict=False):
             self.learn(symbol, int(element))
 
     def shape(self, shape: Shape) -> tuple[int, ...]:
@@ -80,9 +82,9 @@ def checked_buffer(buffer: Any, size: int) -> NDArray[np.uint8]:
 
 
 def checked_feeds(
-    program: Program, feeds: Mapping[str, ArrayLike]
-) -> tuple[dict[Tensor, NDArray[Any]], Lengths]:
-    inputs, required = {tensor.name: tensor for tensor in program.inputs}, list(program.dimensions)
+    steps: Steps, feeds: Mapping[str, ArrayLike]
+) -> tuple[dict[Value, NDArray[Any]], Lengths]:
+    inputs, required = {tensor.name: tensor for tensor in steps.inputs}, list(steps.dimensions)
     if not isinstance(feeds, Mapping):
         raise TypeError(f"feeds must map the inputs {required} to arrays")
     for name in (*feeds, *required):
@@ -95,22 +97,21 @@ def checked_feeds(
     seen: dict[str, tuple[str, int]] = {}
     for tensor, array in arrays.items():
         name = tensor.name
-        if array.dtype != tensor.dtype.numpy():
-            raise PlanError(f"input {name!r} must be {tensor.dtype.numpy()}, not {array.dtype}")
-        _check_shape(program, tensor, array.shape, seen)
-        default = tensor.contents if tensor.is_default else None
-        if default is not None and not np.array_equal(array, default, equal_nan=True):
+        if array.dtype != type_of(tensor).numpy():
+            raise PlanError(f"input {name!r} must be {type_of(tensor).numpy()}, not {array.dtype}")
+        _check_shape(steps, tensor, array.shape, seen)
+        if tensor.data is not None and not np.array_equal(array, tensor.data, equal_nan=True):
             raise PlanError(f"the plan rests on the default of {name!r}: do not feed it")
-        for dim, length in zip(tensor.shape, array.shape, strict=True):
+        for dim, length in zip(shape_of(tensor), array.shape, strict=True):
             if isinstance(dim, Unknown):
                 lengths.learn(dim, length)
-        lengths.learn_elements(tensor, array)
+        lengths.learn_elements(steps.element_unknowns.get(tensor, []), array)
     return arrays, lengths
 
 
-def _as_array(feed: ArrayLike, tensor: Tensor) -> NDArray[Any]:
+def _as_array(feed: ArrayLike, tensor: Value) -> NDArray[Any]:
     """Python's lists and numbers have no width of their own, so they take the input's."""
-    array, dtype = np.asarray(feed), tensor.dtype.numpy()
+    array, dtype = np.asarray(feed), type_of(tensor).numpy()
     if type(feed) in (list, tuple, int, float) and array.dtype.kind in "if":
         converted = array.astype(dtype)
         if dtype.kind == "f" or np.array_equal(converted, array):
@@ -119,11 +120,11 @@ def _as_array(feed: ArrayLike, tensor: Tensor) -> NDArray[Any]:
 
 
 def _check_shape(
-    program: Program, tensor: Tensor, shape: tuple[int, ...], seen: dict[str, tuple[str, int]]
+    steps: Steps, tensor: Value, shape: tuple[int, ...], seen: dict[str, tuple[str, int]]
 ) -> None:
     """`seen` has, for each dimension so far, the input that first gave its length, and that."""
-    labels = program.dimensions.get(tensor.name, [None] * len(tensor.shape))
-    expected = [label or dim for label, dim in zip(labels, tensor.shape, strict=True)]
+    labels = steps.dimensions.get(tensor.name, [None] * len(shape_of(tensor)))
+    expected = [label or dim for label, dim in zip(labels, shape_of(tensor), strict=True)]
     problem = f"input {tensor.name!r} has shape {list(shape)}"
     fixed = (a == b for a, b in zip(expected, shape, strict=False) if isinstance(a, int))
     if len(shape) != len(expected) or not all(fixed):
@@ -131,7 +132,7 @@ def _check_shape(
     for label, length in zip(labels, shape, strict=True):
         if label is None:
             continue
-        low, high = program.bounds[label]
+        low, high = steps.bounds[label]
         if not low <= length <= high:
             raise PlanError(f"{problem}, but {label!r} was planned for {low}..{high}")
         other, first = seen.setdefault(label, (tensor.name, length))

@@ -8,8 +8,10 @@ from __future__ import annotations
 import traceback
 from collections.abc import Mapping
 from functools import cached_property
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from arena._host.files import StrPath, protect_inputs, replacing
 from arena.plan import _work
 from arena.plan._errors import PlanError
 from arena.plan._pack import ALIGNMENT, MOST_BYTES, pack
@@ -19,7 +21,7 @@ if TYPE_CHECKING:
     import onnx_ir as ir
     from numpy.typing import ArrayLike, NDArray
 
-    from arena.plan._graph import Tensor
+    from arena._graph.ir import Value
     from arena.plan._lifetimes import Lifetimes
     from arena.plan._run import Runner
 
@@ -34,19 +36,19 @@ def plan(model: ir.Model, bounds: Mapping[str, tuple[int, int]], *, seconds: flo
     import onnx_ir as ir
 
     from arena.plan._analysis import analyse
-    from arena.plan._inlining import inlined
     from arena.plan._lifetimes import lifetimes
+    from arena.plan._reading import inline, read
 
     if not isinstance(model, ir.Model):
         raise TypeError(
             f"model must be an onnx_ir.Model, as from arena.onnx.load, not {type(model)}"
         )
-    graph = inlined(model)
-    bodies = [model.graph, *(function.graph for function in model.functions.values())]
-    written = sum(len([*body.all_nodes()]) for body in bodies)
-    with _work.limited(written, len([*graph.all_nodes()])):
-        found = lifetimes(analyse(graph, bounds))
-    return Plan(found, seconds)
+    program = read(model)
+    inline(program)
+    inlined = sum(len(body.ops) for body in program.main.tree())
+    with _work.limited(program.node_counts.total(), inlined):
+        found = lifetimes(analyse(program.main, bounds))
+    return Plan(found, seconds, program.files)
 
 
 class Plan:
@@ -63,7 +65,7 @@ class Plan:
     lower_bound: int
     offsets: dict[str, int]
 
-    def __init__(self, lifetimes: Lifetimes, seconds: float) -> None:
+    def __init__(self, lifetimes: Lifetimes, seconds: float, files: list[Path]) -> None:
         slots = lifetimes.slots
         if sum(slot.size + ALIGNMENT for slot in slots) >= MOST_BYTES:
             largest = max(slots, key=lambda slot: slot.size)
@@ -72,7 +74,7 @@ class Plan:
                 "together have to stay under 2**62. Narrow the bounds"
             )
         packing = pack([(slot.lower, slot.upper, slot.size) for slot in slots], ALIGNMENT, seconds)
-        self._lifetimes, self._program = lifetimes, lifetimes.program
+        self._lifetimes, self._steps, self._files = lifetimes, lifetimes.steps, files
         self._places = {
             tensor: (offset, slot.size)
             for slot, offset in zip(slots, packing.offsets, strict=True)
@@ -109,7 +111,7 @@ class Plan:
     def _runner(self) -> Runner:
         from arena.plan._run import Runner
 
-        return Runner(self._program, self._lifetimes.views, self._places, self.size)
+        return Runner(self._steps, self._lifetimes.views, self._places, self.size)
 
     def to_dict(self) -> dict[str, Any]:
         """All that another runtime needs to follow the plan, ready for `json.dump`."""
@@ -117,16 +119,16 @@ class Plan:
             "size": self.size,
             "lower_bound": self.lower_bound,
             "alignment": ALIGNMENT,
-            "bounds": {name: list(ends) for name, ends in self._program.bounds.items()},
+            "bounds": {name: list(ends) for name, ends in self._steps.bounds.items()},
             "steps": [
                 {
                     "name": step.name,
-                    "op": step.op,
+                    "op": operator,
                     "inputs": [tensor and tensor.name for tensor in step.inputs],
                     "outputs": [tensor and tensor.name for tensor in step.outputs],
                     "view": step in self._lifetimes.views,
                 }
-                for step in self._program.steps
+                for step, operator in zip(self._steps.ops, self._steps.operators, strict=True)
             ],
             "values": [self._describe(tensor) for tensor in self._places],
             "peak": self._peak(),
@@ -136,14 +138,21 @@ class Plan:
         """A picture of the offsets over time."""
         slots = self._lifetimes.slots
         offsets = [self._places[slot.tensors[0]][0] for slot in slots]
-        return draw(self._program, slots, offsets, self.size, self._lifetimes.peak())
+        steps, peak = self._steps, self._lifetimes.peak()
+        return draw(steps.operators, steps.bounds, slots, offsets, self.size, peak)
 
-    def _describe(self, tensor: Tensor) -> dict[str, Any]:
+    def save_svg(self, path: StrPath) -> None:
+        """Write `to_svg()` to a file, unless that is the model's own or one of its data files."""
+        protect_inputs([path], self._files)
+        with replacing(path, sources=self._files) as (file,):
+            file.write(self.to_svg().encode())
+
+    def _describe(self, tensor: Value) -> dict[str, Any]:
         (offset, size), (lower, upper) = self._places[tensor], self._lifetimes.spans[tensor]
         return {
             "name": tensor.name,
-            "dtype": tensor.dtype.name.lower(),
-            "shape": [dim if isinstance(dim, int) else str(dim) for dim in tensor.shape],
+            "dtype": str(tensor.dtype).lower(),
+            "shape": [dim if isinstance(dim, int) else str(dim) for dim in tensor.shape or ()],
             "offset": offset,
             "size": size,
             "lower": lower,
@@ -157,4 +166,4 @@ class Plan:
             for slot in self._lifetimes.slots
             if slot.lower <= step < slot.upper
         ]
-        return {"step": step if self._program.steps else None, "values": newest}
+        return {"step": step if self._steps.ops else None, "values": newest}

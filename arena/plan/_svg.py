@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
 if TYPE_CHECKING:
-    from arena.plan._graph import Program
     from arena.plan._lifetimes import Slot
 
 _WIDTH, _HEIGHT = 960, 440
@@ -19,15 +18,20 @@ _OTHER, _INK, _GRID, _PEAK = "#9aa0a6", "#202124", "#e3e5e8", "#c5221f"
 
 
 def draw(
-    program: Program, slots: Sequence[Slot], offsets: Sequence[int], size: int, peak: int
+    operators: Sequence[str],
+    bounds: Mapping[str, tuple[int, int]],
+    slots: Sequence[Slot],
+    offsets: Sequence[int],
+    size: int,
+    peak: int,
 ) -> str:
-    steps = len(program.steps) + 1  # the outputs outlive the last step
+    steps = len(operators) + 1  # the outputs outlive the last step
     unit_name, unit = _unit(size)
     svg = Element("svg", xmlns="http://www.w3.org/2000/svg", viewBox=f"0 0 {_WIDTH} {_HEIGHT}")
     svg.attrib |= {"font-family": "sans-serif", "font-size": "12", "fill": _INK}
     _add(svg, "rect", width=_WIDTH, height=_HEIGHT, fill="white")
-    bounds = "".join(f", {name} {low}..{high}" for name, (low, high) in program.bounds.items())
-    _add(svg, "text", f"{size / unit:.4g} {unit_name}{bounds}", x=_LEFT, y=26, font_size=16)
+    ranges = "".join(f", {name} {low}..{high}" for name, (low, high) in bounds.items())
+    _add(svg, "text", f"{size / unit:.4g} {unit_name}{ranges}", x=_LEFT, y=26, font_size=16)
 
     def x(step: float) -> float:
         return _LEFT + (_RIGHT - _LEFT) * step / steps
@@ -43,7 +47,7 @@ def draw(
         _add(svg, "text", str(tick), x=x(tick), y=_BOTTOM + 18, text_anchor="middle")
     _add(svg, "text", "step", x=x(steps / 2), y=_BOTTOM + 36, text_anchor="middle")
 
-    ops = [program.steps[slot.lower].op for slot in slots]
+    ops = [operators[slot.lower] for slot in slots]
     colours = _legend(svg, ops, slots)
     for slot, offset, op in zip(slots, offsets, ops, strict=True):
         top = y(offset + slot.size)

@@ -4,7 +4,7 @@ A step is about a microsecond. Counting steps, and not time, keeps a plan repeat
 """
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
 
@@ -15,8 +15,8 @@ _STEPS_PER_WRITTEN_NODE = 10_000
 _STEPS_PER_INLINED_NODE = 50  # far fewer, since a tiny file can spell out thousands
 
 
-class TooMuchWork(PlanError):
-    pass
+class _TooMuchWork(Exception):
+    """No `PlanError`, which is a ValueError and so would be taken for an invalid node."""
 
 
 @dataclass
@@ -36,19 +36,21 @@ def limited(written: int, inlined: int) -> Iterator[None]:
     token = _allowance.set(_Allowance(steps, steps, steps))
     try:
         yield
+    except _TooMuchWork:
+        raise PlanError(
+            "the model's arithmetic on lengths is too much to follow. "
+            "Fix some dimensions, as in seq=512..512"
+        ) from None
     finally:
         _allowance.reset(token)
 
 
 def spend(steps: int) -> None:
-    """Call before arithmetic. Raises `TooMuchWork` if there are not so many steps left."""
+    """Call before arithmetic. Ends the plan, or the attempt, if too few steps are left."""
     if allowance := _allowance.get(None):
         allowance.for_arithmetic -= steps
         if allowance.for_arithmetic < 0:
-            raise TooMuchWork(
-                "the model's arithmetic on lengths is too much to follow. "
-                "Fix some dimensions, as in seq=512..512"
-            )
+            raise _TooMuchWork
 
 
 @contextmanager
@@ -58,7 +60,8 @@ def attempt() -> Iterator[None]:
     needed, share = allowance.for_arithmetic, allowance.for_attempts // 4
     allowance.for_arithmetic = share
     try:
-        yield
+        with suppress(_TooMuchWork):
+            yield
     finally:
         allowance.for_attempts -= share - max(allowance.for_arithmetic, 0)
         allowance.for_arithmetic = needed

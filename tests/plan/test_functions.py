@@ -73,7 +73,7 @@ def passing_on_a_long_list(depth):
 @pytest.mark.parametrize(
     ("model", "reason"),
     [
-        (calling("y = local.F(x)", "F(a) => (b) { b = local.F(a) }"), "calling itself"),
+        (calling("y = local.F(x)", "F(a) => (b) { b = local.F(a) }"), "in a cycle"),
         (calling("y = local.F(x)", "F(a) => (b) { b = Relu(a) }", opset=13), "another definition"),
         (calling("y = local.F(x, x)", "F(a) => (b) { b = Relu(a) }"), "more inputs or outputs"),
         (chain(60, "t = {0}(a)  b = {0}(t)"), "over 128 times as large"),
@@ -82,5 +82,5 @@ def passing_on_a_long_list(depth):
     ],
 )
 def test_a_function_that_cannot_be_inlined_is_refused(model, reason):
-    with pytest.raises(PlanError, match=f"cannot inline.*{reason}"):
+    with pytest.raises(PlanError, match=f"functions.*{reason}"):
         plan(model, {"n": (1, 4)})

@@ -7,7 +7,8 @@ import onnx_ir as ir
 import pytest
 
 import arena
-from arena.plan import PlanError, _shapes, plan
+from arena._graph.shapes.proven import STANDARD
+from arena.plan import PlanError, plan
 from tests.plan.support import Guarded, assert_same, check, feeds_for, parse, reference, run
 
 BOUNDS = {"batch": (1, 4), "seq": (2, 16)}
@@ -101,7 +102,7 @@ def test_a_wrong_buffer_is_refused_before_anything_is_written(model, planned, sp
 
 
 def test_a_shape_rule_that_is_wrong_cannot_write_outside_the_buffer(monkeypatch):
-    monkeypatch.setitem(_shapes.RULES, "Tile", lambda step: [step.shape()])
+    monkeypatch.setitem(STANDARD, "Tile", STANDARD["Relu"])
     model = parse("(float[16] x) => (float[?] y) { y = Tile(x, k) }", k=[50])
     with pytest.raises(PlanError, match="Tile node 'y' failed"):
         run(plan(model, {}), feeds_for(model))

@@ -45,7 +45,7 @@ def assert_exact(inputs, nodes, bounds, opset=20, outputs="float y", **constants
         if expected is not None:
             assert_same(run(planned, feeds), expected)
             seen.append(expected[0].nbytes)
-    assert not any(step.is_measured for step in planned._program.steps)
+    assert not planned._steps.axis_unknowns
     if seen and "y" in planned.offsets:
         assert values(planned)["y"]["size"] == max(seen)
     return len(seen)

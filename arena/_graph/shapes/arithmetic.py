@@ -1,137 +1,171 @@
-"""Shape rules for operators that compute: elementwise, reductions and products."""
+"""Shape rules for operators that compute: elementwise, reductions, selections and products."""
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+
 from arena._graph.data import Type
-from arena._graph.ir import Op, Shape, Value, unknown
+from arena._graph.ir import Op, Shape, Value
+from arena._graph.shapes.algebra import Algebra
 from arena._graph.shapes.lengths import (
     Contradiction,
+    Shapes,
     Unknowable,
     are_numbers,
-    argument,
-    axes_in,
     axis_in,
-    broadcast,
-    broadcast_or_fail,
     differ,
-    entries,
-    lengths_in,
     shape_of,
     text,
-    unknowns,
-    with_length,
+    with_lengths,
 )
 
+# onnxruntime subtracts the ends of a Range in their own type, and divides in floating point.
+_LONGEST_EXACT_RANGE = {Type.INT64: 2**52, Type.INT32: 2**31}
 
-def unchanged(op: Op, x: Value, *_: Value | None) -> Shape:
+
+def unchanged(alg: Algebra, op: Op, x: Value, *_: Value | None) -> Shape:
     return shape_of(x)
 
 
-def along_an_axis(op: Op, x: Value, *_: Value | None) -> Shape:
-    shape = shape_of(x)
-    axis_in(len(shape), op.attrs.get("axis", -1))
+def along_an_axis(alg: Algebra, op: Op, x: Value, *_: Value | None) -> Shape:
+    if not -len(shape := shape_of(x)) <= op.attrs.get("axis", -1) < len(shape):
+        alg.dispute()
     return shape
 
 
-def normalization(op: Op, x: Value, *_: Value | None) -> list[Shape]:
+def normalization(alg: Algebra, op: Op, x: Value, *_: Value | None) -> Shapes:
     """Of the first output alone. Runtimes differ on the statistics that may follow it."""
-    return [along_an_axis(op, x)]
+    return [along_an_axis(alg, op, x)]
 
 
-def skip_normalization(op: Op, x: Value, *_: Value | None) -> list[Shape | None]:
+def skip_normalization(alg: Algebra, op: Op, x: Value, *_: Value | None) -> Shapes:
     """The last output is the sum that was normalised, which feeds the next layer."""
-    return [shape_of(x), None, None, shape_of(x)]
+    statistic = alg.disputed_shape((*shape_of(x)[:-1], 1))
+    return [x.shape, statistic, statistic, x.shape]
 
 
-def dynamic_quantize(op: Op, x: Value) -> list[Shape]:
+def dynamic_quantize(alg: Algebra, op: Op, x: Value) -> Shapes:
     return [shape_of(x), (), ()]
 
 
-def elementwise(op: Op, *operands: Value) -> Shape:
-    return broadcast_or_fail(*map(shape_of, operands))
+def loss(alg: Algebra, op: Op, scores: Value, labels: Value, *_: Value | None) -> Shapes:
+    return [labels.shape if op.attrs.get("reduction") == "none" else (), scores.shape]
 
 
-def quantized_elementwise(op: Op, *inputs: Value) -> Shape:
-    return elementwise(op, inputs[0], inputs[3])
+def elementwise(alg: Algebra, op: Op, *operands: Value) -> Shape:
+    return alg.broadcast_or_fail(*map(shape_of, operands))
 
 
-def reduce(op: Op, x: Value, given: Value | None = None) -> Shape:
-    shape, axes = shape_of(x), argument(op, "axes", given)
-    if not axes and _flag(op, "noop_with_empty_axes", 0):
+def quantized_elementwise(alg: Algebra, op: Op, *inputs: Value) -> Shape:
+    return elementwise(alg, op, inputs[0], inputs[3])
+
+
+def reduce(alg: Algebra, op: Op, x: Value, given: Value | None = None) -> Shape:
+    shape, axes = shape_of(x), alg.argument(op, "axes", given)
+    if not axes and alg.flag(op, "noop_with_empty_axes"):
         return shape
     if axes and not are_numbers(axes):
-        if not _flag(op, "keepdims", 1):
+        if not alg.flag(op, "keepdims", 1):
             raise Unknowable
-        return unknowns(len(shape))
-    return _reduced(op, shape, axes or [*range(len(shape))])
+        return tuple(alg.measured(alg.maximum(length, 1)) for length in shape)
+    return _reduced(alg, op, shape, axes or range(len(shape)))
 
 
-def arg_reduce(op: Op, x: Value) -> Shape:
-    return _reduced(op, shape_of(x), [op.attrs.get("axis", 0)])
+def arg_reduce(alg: Algebra, op: Op, x: Value) -> Shape:
+    return _reduced(alg, op, shape_of(x), [op.attrs.get("axis", 0)])
 
 
-def _reduced(op: Op, shape: Shape, axes: list[int]) -> Shape:
-    gone = axes_in(len(shape), axes)
-    if _flag(op, "keepdims", 1):
+def _reduced(alg: Algebra, op: Op, shape: Shape, axes: Iterable[int]) -> Shape:
+    if axes and not shape:
+        alg.dispute()
+        return ()
+    gone = alg.axes(len(shape), axes)
+    if alg.flag(op, "keepdims", 1):
         return tuple(1 if axis in gone else d for axis, d in enumerate(shape))
     return tuple(d for axis, d in enumerate(shape) if axis not in gone)
 
 
-def _flag(op: Op, name: str, default: int) -> bool:
-    """Some kernels test a flag against 0, and others against 1."""
-    if (value := op.attrs.get(name, default)) not in (0, 1):
-        raise Unknowable
-    return bool(value)
-
-
-def top_k(op: Op, x: Value, k: Value | None = None) -> Shape:
-    shape = shape_of(x)
-    [count] = (op.attrs["k"],) if k is None else lengths_in(k)
+def top_k(alg: Algebra, op: Op, x: Value, k: Value | None = None) -> Shape:
+    shape, [count] = shape_of(x), alg.argument(op, "k", k) or []
     axis = axis_in(len(shape), op.attrs.get("axis", -1))
     if type(count) is int and type(length := shape[axis]) is int and not 0 <= count <= length:
         raise Contradiction(f"a length of {length} has no {count} largest elements")
-    return with_length(shape, axis, count)
+    return with_lengths(shape, {axis: alg.limited(count, shape[axis])})
 
 
-def non_zero(op: Op, x: Value) -> Shape:
-    if not shape_of(x):
-        raise Unknowable  # Runtimes differ on a scalar.
-    return len(shape_of(x)), unknown()
+def non_zero(alg: Algebra, op: Op, x: Value) -> Shape:
+    if not (rank := len(shape_of(x))):
+        alg.dispute()
+    return max(rank, 1), alg.measured(1, *alg.factors(x))
 
 
-def range_(op: Op, start: Value, limit: Value, delta: Value) -> Shape:
-    [first], [last], [step] = (entries(value) or [None] for value in (start, limit, delta))
-    if type(first) is int and type(last) is int and type(step) is int:
-        # onnxruntime subtracts in the operands' type, and divides in floating point.
-        if step and abs(last - first) < (2**52 if start.dtype == Type.INT64 else 2**31):
-            return (len(range(first, last, step)),)
-    elif (first, step) == (0, 1) and last is not None:
-        return (last,)
-    return (unknown(),)
+def _along_axis_or_flat(alg: Algebra, op: Op, x: Value) -> tuple[Shape, int]:
+    if (axis := op.attrs.get("axis")) is not None:
+        return shape_of(x), axis
+    return (alg.measured() if x.shape is None else alg.count(x),), 0
 
 
-def matmul(op: Op, *inputs: Value) -> Shape:
+def compress(alg: Algebra, op: Op, x: Value, condition: Value) -> Shape:
+    shape, axis = _along_axis_or_flat(alg, op, x)
+    most = shape[axis] if condition.shape is None else alg.count(condition)
+    return with_lengths(shape, {axis: alg.measured(alg.minimum(shape[axis], most))})
+
+
+def unique(alg: Algebra, op: Op, x: Value) -> Shapes:
+    shape, axis = _along_axis_or_flat(alg, op, x)
+    found = alg.measured(shape[axis])
+    return [with_lengths(shape, {axis: found}), (found,), (shape[axis],), (found,)]
+
+
+def non_max_suppression(
+    alg: Algebra, op: Op, boxes: Value, scores: Value, most: Value | None = None, *_: Value | None
+) -> Shape:
+    batches, classes, count = shape_of(scores)
+    for_each, *_rest = (alg.elements(most) or [count]) if most else [0]
+    return alg.measured(batches, classes, alg.clamp(for_each, 0, count)), 3
+
+
+def range_(alg: Algebra, op: Op, *operands: Value) -> Shape:
+    try:
+        [first], [last], [step] = map(alg.elements, operands)
+    except Unknowable:
+        return (alg.measured(),)
+    if alg.equal(step, 0) != 0:
+        return (alg.measured(),)
+    distance, dtype = last - first, operands[0].dtype
+    if dtype and dtype.is_integer():
+        count = alg.maximum(alg.ceil(alg.quotient(distance, step)), 0)
+        is_exact = type(distance) is not int or abs(distance) < _LONGEST_EXACT_RANGE.get(dtype, 0)
+        return (count if is_exact else alg.disputed(count),)
+    steps = alg.to_float(alg.quotient(alg.to_float(distance, 64), step), 64)
+    return (alg.disputed(alg.ceil(steps)),)
+
+
+def matmul(alg: Algebra, op: Op, *inputs: Value) -> Shape:
     a, b = inputs[0], inputs[3 if op.type == "QLinearMatMul" else 1]
-    return _multiplied(shape_of(a), shape_of(b))
+    return _multiplied(alg, shape_of(a), shape_of(b))
 
 
-def fused_matmul(op: Op, a: Value, b: Value) -> Shape:
+def fused_matmul(alg: Algebra, op: Op, a: Value, b: Value) -> Shape:
     def factor(shape: Shape, name: str) -> Shape:
-        if len(shape) < 2 or op.attrs.get(f"transBatch{name}"):
-            raise Unknowable
-        return (*shape[:-2], shape[-1], shape[-2]) if _flag(op, f"trans{name}", 0) else shape
+        flips, has_rows_first = op.attrs.get(f"trans{name}", 0), op.attrs.get(f"transBatch{name}")
+        if len(shape) < 2 or has_rows_first or flips not in (0, 1):
+            alg.dispute()
+        if has_rows_first:
+            shape = shape[1:-1] + shape[:1] + shape[1:][-1:]
+        return shape[:-2] + shape[-2:][::-1] if flips else shape
 
-    return _multiplied(factor(shape_of(a), "A"), factor(shape_of(b), "B"))
+    return _multiplied(alg, factor(shape_of(a), "A"), factor(shape_of(b), "B"))
 
 
-def _multiplied(a: Shape, b: Shape) -> Shape:
+def _multiplied(alg: Algebra, a: Shape, b: Shape) -> Shape:
     if differ(a[-1], b[-2:][0]):
         raise Contradiction(f"shapes {text(a)} and {text(b)} cannot be multiplied")
-    batch = a[:-2] if len(b) < 3 else broadcast_or_fail(a[:-2], b[:-2])
+    batch = a[:-2] if len(b) < 3 else alg.broadcast_or_fail(a[:-2], b[:-2])
     return batch + a[-2:-1] + b[1:][-1:]
 
 
-def gemm(op: Op, a: Value, b: Value, c: Value | None = None) -> Shape:
+def gemm(alg: Algebra, op: Op, a: Value, b: Value, c: Value | None = None) -> Shape:
     rows, inner = shape_of(a)[:: -1 if op.attrs.get("transA") else 1]
     other, columns = shape_of(b)[:: -1 if op.attrs.get("transB") else 1]
     if differ(inner, other):
@@ -139,7 +173,7 @@ def gemm(op: Op, a: Value, b: Value, c: Value | None = None) -> Shape:
     return rows, columns
 
 
-def matmul_n_bits(op: Op, a: Value, *_: Value | None) -> Shape:
+def matmul_n_bits(alg: Algebra, op: Op, a: Value, *_: Value | None) -> Shape:
     shape, inner, columns = shape_of(a), op.attrs["K"], op.attrs["N"]
     if not are_numbers([inner, columns]) or columns < 0:
         raise Unknowable
@@ -148,7 +182,7 @@ def matmul_n_bits(op: Op, a: Value, *_: Value | None) -> Shape:
     return (*shape[:-1], columns)
 
 
-def einsum(op: Op, *operands: Value) -> Shape:
+def einsum(alg: Algebra, op: Op, *operands: Value) -> Shape:
     terms, arrow, result = op.attrs["equation"].replace(" ", "").partition("->")
     lengths: dict[str, list[Shape]] = {".": []}  # The dot stands for the axes of the ellipsis.
     for term, operand in zip(terms.split(","), operands, strict=True):
@@ -161,11 +195,7 @@ def einsum(op: Op, *operands: Value) -> Shape:
             lengths.setdefault(letter, []).append((length,))
     if not arrow:
         result = "." + "".join(sorted(x for x in lengths if x != "." and len(lengths[x]) == 1))
-    parts = [broadcast(lengths[letter]) for letter in result.replace("...", ".")]
+    parts = [alg.broadcast(lengths[letter]) for letter in result.replace("...", ".")]
     if None in parts:
-        raise Unknowable
+        raise ValueError("the lengths of one letter do not broadcast")
     return tuple(length for part in parts for length in part or ())
-
-
-def same_rank(op: Op, x: Value, *_: Value | None) -> Shape:
-    return unknowns(len(shape_of(x)))

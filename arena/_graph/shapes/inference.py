@@ -8,13 +8,19 @@ import onnx
 
 from arena._graph.data import Type
 from arena._graph.ir import Op, Reference, Shape, Value, declared_shape, unknown
-from arena._graph.shapes.lengths import MAX_RANK, Contradiction, Rule, Unknowable, are_numbers
+from arena._graph.shapes.algebra import FOLDING, Algebra
+from arena._graph.shapes.lengths import (
+    MALFORMED,
+    MAX_RANK,
+    Contradiction,
+    Rule,
+    Shapes,
+    Unknowable,
+    are_numbers,
+)
 from arena._graph.shapes.library import Facts as Facts
-from arena._graph.shapes.library import Library, result_types
+from arena._graph.shapes.library import Library
 from arena._graph.shapes.proven import CONTRIBUTED, STANDARD, is_proven
-
-# What a rule raises for a node of the wrong form, which is for the runtime to report.
-_MALFORMED = (Unknowable, ArithmeticError, LookupError, TypeError, ValueError)
 
 
 class Inference:
@@ -39,7 +45,7 @@ class Inference:
             if op.type == "If" and len(op.bodies) == 2:
                 shapes = [*map(_either, *(body.outputs for body in op.bodies))]
         elif op.schema:
-            types = self._types(op, op.inputs)
+            types = self._library.types(op, op.inputs)
             if not op.domain and is_proven(op.type, op.opset):
                 shapes = self._proven(op, STANDARD[op.type])
         elif _is_contributed(op):
@@ -63,33 +69,24 @@ class Inference:
         They are not proven: they size a result beforehand, and are then checked against it.
         """
         rule = STANDARD[op.type] if op.kind and is_proven(op.kind, op.opset) else None
-        if rule and all(types := self._types(op, inputs)):
+        if rule and all(types := self._library.types(op, inputs)):
             try:
-                shapes = _apply(rule, op, inputs)
-            except (Contradiction, *_MALFORMED):
+                shapes = apply_rule(FOLDING, rule, op, inputs)
+            except (Unknowable, *MALFORMED):
                 shapes = []
             if len(shapes) >= len(types) and all(s is not None and are_numbers(s) for s in shapes):
                 return list(zip(types, shapes, strict=False))
         return self._library.facts(op, inputs)
 
-    def _types(self, op: Op, inputs: Sequence[Value | None]) -> Sequence[Type | None]:
-        operands = tuple([value and value.dtype for value in inputs])
-        types = result_types(op.type, op.domain, op.opset, operands, len(op.outputs))
-        if types is None:
-            return [None] * len(op.outputs)
-        if None in types:  # An attribute decides.
-            return self._library.types(op, inputs)
-        return types
-
     def _proven(self, op: Op, rule: Rule | None) -> Sequence[Shape | None]:
         if rule is None:
             return [shape for _, shape in self._library.facts(op, op.inputs)]
         try:
-            return _apply(rule, op, op.inputs)
+            return apply_rule(FOLDING, rule, op, op.inputs)
         except Contradiction as reason:
             self.contradictions[op] = str(reason)
-        except _MALFORMED:
-            pass
+        except (Unknowable, *MALFORMED):
+            pass  # An invalid node is for the runtime to report.
         return ()
 
     def _declared(self, op: Op, value: Value) -> Shape | None:
@@ -108,9 +105,13 @@ class Inference:
         )
 
 
-def _apply(rule: Rule, op: Op, inputs: Sequence[Value | None]) -> Sequence[Shape | None]:
-    found = rule(op, *inputs)
-    return found if isinstance(found, list) else [found] * len(op.outputs)
+def apply_rule(alg: Algebra, rule: Rule, op: Op, inputs: Sequence[Value | None]) -> Shapes:
+    """The shapes of the node's first outputs. Raises what the rule raises."""
+    found = rule(alg, op, *inputs)
+    if isinstance(found, list):
+        return [shape and tuple(map(alg.length, shape)) for shape in found[: len(op.outputs)]]
+    is_passed_on = bool(inputs) and inputs[0] is not None and found is inputs[0].shape
+    return [found if is_passed_on else tuple(map(alg.length, found))] * len(op.outputs)
 
 
 def _is_opaque(op: Op) -> bool:

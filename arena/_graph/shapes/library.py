@@ -25,7 +25,7 @@ _TYPES = {f"tensor({dtype.name.lower()})": dtype for dtype in Type}
 
 
 @functools.lru_cache(maxsize=4096)
-def result_types(
+def _result_types(
     kind: str, domain: str, opset: int, operands: tuple[Type | None, ...], count: int
 ) -> tuple[Type | None, ...] | None:
     """Each result's type, as far as the operands' types tell it. None if those are not allowed."""
@@ -53,7 +53,12 @@ class Library:
     def __init__(self) -> None:
         self._answers: dict[Any, list[_Answer]] = {}
 
-    def types(self, op: Op, inputs: Sequence[Value | None]) -> list[Type | None]:
+    def types(self, op: Op, inputs: Sequence[Value | None]) -> Sequence[Type | None]:
+        dtypes = tuple([value and value.dtype for value in inputs])
+        types = _result_types(op.type, op.domain, op.opset, dtypes, len(op.outputs))
+        if types is None or None not in types:
+            return types or [None] * len(op.outputs)
+        # An attribute decides.
         operands = [(value.dtype, None, None) if value else None for value in inputs]
         return [dtype for dtype, _ in self._answer(op, operands)]
 
@@ -119,6 +124,8 @@ def _ask_onnx(op: Op, operands: Sequence[tuple[Any, ...] | None]) -> list[_Answe
             )
         else:
             found = _infer_expansion(node, types, opsets)
+    except MemoryError:
+        raise
     except Exception:  # The node is invalid. Its errors come from C++, in many types.
         return nothing
     return [_facts(found.get(name)) for name in node.output]

@@ -1,7 +1,7 @@
-"""The operators and opsets whose shapes are believed.
+"""The rule of each operator, and the opsets at which the constant folder believes it.
 
-`tests/onnx/fold/test_proven_shapes.py` compares each entry with onnxruntime, on generated nodes
-of each of its definitions. It fails for an entry that it has no evidence for.
+`tests/onnx/fold/test_proven_shapes.py` compares each entry of `STANDARD` and `CONTRIBUTED` with
+onnxruntime, on generated nodes of each of its definitions. It fails for one without evidence.
 """
 
 from __future__ import annotations
@@ -50,12 +50,17 @@ STANDARD: dict[str, Rule | None] = {
     **_each(spatial.global_pool, "GlobalAveragePool GlobalLpPool GlobalMaxPool"),
     **_each(spatial.pool, "AveragePool LpPool MaxPool"),
     **_each(spatial.resize, "Resize Upsample"),
+    **_each(spatial.taper, "BlackmanWindow HammingWindow HannWindow"),
+    "AffineGrid": spatial.affine_grid,
     "Attention": attention.standard,
+    "CenterCropPad": spatial.center_crop_pad,
+    "Col2Im": spatial.col2im,
+    "Compress": arithmetic.compress,
     "Concat": movement.concat,
     "ConstantOfShape": movement.constant_of_shape,
     "ConvTranspose": spatial.conv_transpose,
     "DepthToSpace": spatial.depth_to_space,
-    "DFT": arithmetic.same_rank,
+    "DFT": spatial.dft,
     "DynamicQuantizeLinear": arithmetic.dynamic_quantize,
     "Einsum": arithmetic.einsum,
     "Expand": movement.expand,
@@ -64,7 +69,11 @@ STANDARD: dict[str, Rule | None] = {
     "GatherElements": movement.gather_elements,
     "GatherND": movement.gather_nd,
     "Gemm": arithmetic.gemm,
+    "MaxUnpool": spatial.unpool,
+    "MelWeightMatrix": spatial.mel_weight_matrix,
+    "NonMaxSuppression": arithmetic.non_max_suppression,
     "NonZero": arithmetic.non_zero,
+    "OneHot": movement.one_hot,
     "Pad": movement.pad,
     "Range": arithmetic.range_,
     "Reshape": movement.reshape,
@@ -74,16 +83,14 @@ STANDARD: dict[str, Rule | None] = {
     "SpaceToDepth": spatial.space_to_depth,
     "Split": movement.split,
     "Squeeze": movement.squeeze,
+    "STFT": spatial.stft,
     "Tile": movement.tile,
     "TopK": arithmetic.top_k,
     "Transpose": movement.transpose,
+    "Unique": arithmetic.unique,
     "Unsqueeze": movement.unsqueeze,
-    **_each(
-        None,
-        """AffineGrid BlackmanWindow CenterCropPad Col2Im Compress Det GridSample GRU
-        HammingWindow HannWindow LSTM MaxRoiPool MaxUnpool MelWeightMatrix Multinomial
-        NonMaxSuppression OneHot RandomNormal RandomUniform RNN RoiAlign STFT Unique""",
-    ),
+    **_each(None, "Det GridSample GRU LSTM MaxRoiPool Multinomial RNN RoiAlign"),
+    **_each(None, "RandomNormal RandomUniform"),
 }
 
 # Definitions that onnxruntime has no kernel for, by the opset that brought the first of them.
@@ -125,6 +132,22 @@ CONTRIBUTED = {
     **_microsoft("SkipLayerNormalization", arithmetic.skip_normalization),
     **_microsoft("SkipSimplifiedLayerNormalization", arithmetic.skip_normalization),
 }
+
+# These serve only a plan, which has the kernel confirm each shape when it runs.
+_UNPROVEN: dict[tuple[str, str], Rule] = {
+    ("", "DeformConv"): spatial.conv,
+    ("", "NegativeLogLikelihoodLoss"): arithmetic.loss,
+    ("", "SoftmaxCrossEntropyLoss"): arithmetic.loss,
+    ("com.microsoft", "QLinearAveragePool"): spatial.pool,
+    ("com.microsoft", "QLinearConcat"): movement.quantized_concat,
+}
+
+
+def rule_of(domain: str, kind: str) -> Rule | None:
+    """Whether it is proven or not."""
+    if contributed := CONTRIBUTED.get((domain, kind)):
+        return contributed.rule
+    return _UNPROVEN.get((domain, kind)) or (None if domain else STANDARD.get(kind))
 
 
 @functools.lru_cache(maxsize=4096)

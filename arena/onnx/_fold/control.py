@@ -6,7 +6,6 @@ memory hold inside them too: a loop that never ends is left like any other costl
 
 from __future__ import annotations
 
-import copy
 import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
@@ -14,7 +13,8 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from arena._graph.data import SMALL, Array, Data, read
-from arena._graph.ir import Body, Op, Reference, Value, declared_shape
+from arena._graph.inlining import bound
+from arena._graph.ir import Body, Op, Value, declared_shape
 from arena._host.folding import Refusal
 from arena.onnx._fold.layout import ints, split
 
@@ -51,21 +51,6 @@ class Frame:
     def _get(self, value: Value) -> Data:
         value = value.current()
         return self._values[value] if value.data is None else value.operand()
-
-
-def bound(op: Op, given: dict[str, Any]) -> Op:
-    """A node of a function, with the attributes that one call gives it."""
-    if op.schema or op.is_unknown:
-        return op
-    op = copy.copy(op)
-    attrs = (
-        (name, given.get(value.name) if type(value) is Reference else value)
-        for name, value in op.attrs.items()
-    )
-    op.attrs = {name: value for name, value in attrs if value is not None}
-    if not op.callee:
-        op.look_up()
-    return op
 
 
 def _whole(x: Data) -> Array:

@@ -13,9 +13,9 @@ import numpy as np
 from arena._graph.attributes import attribute_key
 from arena._graph.data import FLOATS, Array, Type
 from arena._graph.ir import TINY, Body, Op, Reference, Value
+from arena._graph.shapes import content_of
 from arena._host.folding import Refusal
 from arena.onnx._fold.calls import annotate_call
-from arena.onnx._fold.content import content_of
 from arena.onnx._fold.evaluate import Evaluator
 from arena.onnx._fold.merge import merge_constants, small_key
 from arena.onnx._fold.opsets import can_hold, can_write

@@ -10,7 +10,7 @@ import pytest
 import arena
 from arena._graph.data import Type
 from arena._graph.ir import Body, Op, Value, unknown
-from arena._graph.shapes import Inference
+from arena._graph.shapes import Inference, content_of
 from arena._graph.shapes.proven import (
     CONTRIBUTED,
     NEWEST_OPSET,
@@ -18,7 +18,6 @@ from arena._graph.shapes.proven import (
     STANDARD,
     is_proven,
 )
-from arena.onnx._fold.content import content_of
 from tests.differential.recipes import RECIPES
 from tests.differential.witness import EFFORTS, OPSETS, versions, witness_fixture  # noqa: F401
 
@@ -65,7 +64,7 @@ class Scene:
         return all(self._is(dim, length) for dim, length in zip(claimed, actual, strict=True))
 
     def _is(self, dim, length):
-        if type(dim) is not frozenset:
+        if not isinstance(dim, frozenset):
             return dim in (None, length)
         if len(dim) == 1:
             return self.lengths.setdefault(dim, length) == length
