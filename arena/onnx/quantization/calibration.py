@@ -26,7 +26,7 @@ from arena.onnx.quantization._settings import Settings
 from arena.onnx.quantization._stages import Observer, Run, run_in_stages
 from arena.onnx.quantization._trials import Comparison, Copies, Kernels, Operand, is_measured
 
-__all__ = ["Calibration", "Choice", "Kernels", "Rounded", "calibrate"]
+__all__ = ["Calibration", "Choice", "Kernels", "Rounded", "Weight", "calibrate"]
 
 Identify = Callable[[Weight], str]
 _Plan = dict[Weight, Rounded]  # The other weights stay floats.
