@@ -16,6 +16,7 @@ from arena import Blob, Context
 from arena._graph.io.message import Serialized
 from arena._host import matrices
 from arena._host.files import Progress
+from arena._host.recipes import content_digest
 from arena._targets import Target
 from arena._targets.onnxruntime.ops import library_path
 from arena.onnx.quantization import Settings
@@ -27,7 +28,7 @@ from arena.onnx.quantization.calibration import (
     Weight,
     calibrate,
 )
-from arena.store.entries import Claim, Entries, Entry, Hold, RecipeKeys, Wanted
+from arena.store.entries import Claim, Entries, Hold, RecipeKeys
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,11 +52,9 @@ class StoredCalibration:
                 with self.ctx.speculate():
                     claim.publish(self._calibrate(claim, progress))
         self.variant.refer(claim.entry)
-        note, held = claim.entry.note, claim.entry.referents
-        found = self.entries.find_all([Wanted(file=file) for file in held], self.hold)
-        files = {entry.file: entry for entry in found if entry}
+        note = claim.entry.note
         choices = {
-            label: Choice(bits, detail, stored and self._rounded(bits, files, **stored))
+            label: Choice(bits, detail, stored and self._rounded(bits, **stored))
             for label, (bits, detail, stored) in note["choices"].items()
         }
         return Calibration(choices, note["error"], self._identify)
@@ -81,21 +80,25 @@ class StoredCalibration:
             codes, scales, _ = matrices.quantized_panels(blocks, scales, None)
         parts = []
         for blob in codes, scales:
-            claim.refer(entry := self.entries.keep(blob, self.hold))
-            parts.append([entry.file, blob.dtype.name, blob.shape])
+            key = self.entries.digest("calibrated", content_digest(blob))
+            with self.keys.claim(key, self.hold) as part:
+                if not part.found:
+                    part.write(blob)
+                    part.publish()
+            claim.refer(part.entry)
+            parts.append([part.entry.file, blob.dtype.name, blob.shape])
         return {"parts": parts, "height": height, "error": error}
 
-    def _rounded(
-        self, bits: int, files: dict[str, Entry], parts: list[Any], height: int, error: float
-    ) -> Rounded:
-        codes, scales = (
-            self.entries.map(files[file], self.ctx, np.dtype(dtype), tuple(shape), self.hold)
-            for file, dtype, shape in parts
-        )
+    def _rounded(self, bits: int, parts: list[Any], height: int, error: float) -> Rounded:
+        codes, scales = (self._mapped(*part) for part in parts)
         if self.settings.arena_kernels:
             words = codes.view(np.uint32).reshape(codes.shape[:3])
             codes, scales = _rows(words, height).view(np.uint8), _rows(scales, height)
         return Rounded(codes, scales, bits, error)
+
+    def _mapped(self, file: str, dtype: str, shape: list[int]) -> Blob:
+        entry = self.entries.open_file(file, [], None, self.hold)
+        return self.entries.map(entry, self.ctx, np.dtype(dtype), tuple(shape), self.hold)
 
 
 def _rows(panels: Blob, height: int) -> Blob:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import numbers
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Any
 
 from arena.onnx.quantization._samples import Samples, SamplesLike
@@ -49,6 +49,10 @@ class Settings:
             _limit("tolerance", tolerance),
             arena_kernels,
         )
+
+    def without_inputs(self, names: Collection[str]) -> Settings:
+        """For the model in which these inputs have become constants."""
+        return dataclasses.replace(self, samples=self.samples and self.samples.without(names))
 
     def key(self) -> dict[str, Any]:
         """Named parts in JSON's types, which are equal for equal settings."""
