@@ -36,7 +36,7 @@ _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _fallocate = getattr(ctypes.CDLL(None), "fallocate", None)
 _KEEP_SIZE = 1
 _sync_file_range = getattr(ctypes.CDLL(None), "sync_file_range", None)
-_START_WRITING, _SECONDS_BETWEEN_STARTS, _WORTH_WRITING_EARLY = 2, 0.005, 8 << 20
+_START_WRITING, _SECONDS_BETWEEN_STARTS, _WORTH_WRITING_EARLY = 2, 0.01, 8 << 20
 
 
 @contextmanager

@@ -23,6 +23,7 @@ TESTS = [
     "tests/mlir/test_roots.py",
     # That takes nameless files. Without them, the next writer clears what is left.
     "--deselect=tests/host/test_files.py::test_a_killed_process_leaves_nothing_behind",
+    "-k=not files_are_mapped_without_a_copy",  # That takes leases.
 ]
 # Python imports this at its start, so the tests' own child processes lack these names too.
 SITECUSTOMIZE = """
