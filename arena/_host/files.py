@@ -84,10 +84,10 @@ def replacing(
 
 
 @contextmanager
-def naming_lock(*paths: StrPath) -> Iterator[None]:
+def naming_lock(*paths: str) -> Iterator[None]:
     """Keep other writers from renaming files onto these paths."""
     locks = {}
-    for path in map(os.fspath, paths):
+    for path in paths:
         # Named as hidden files are, so that any writer clears it after a kill.
         stem = zlib.crc32(os.fsencode(os.path.basename(path).casefold()))
         locks[os.path.join(os.path.realpath(_folder(path)), f".arena-{stem:016x}.tmp")] = path

@@ -328,9 +328,12 @@ static void views_keep_their_bytes_when_their_file_is_overwritten(void) {
     for (int is_open_for_writing = 0; is_open_for_writing < 2; is_open_for_writing++) {
         const char *path = pattern_file(folder, "weights", 1, sizeof bytes);
         int writer = is_open_for_writing ? open(path, O_WRONLY) : -1;
-        tarena *arena = tarena_open(NULL);
+        tarena *arena = tarena_open(NULL), *other = tarena_open(NULL);
         DLManagedTensorVersioned *view = view_of(arena, map_floats(arena, path, 4, 200000));
+        DLManagedTensorVersioned *twin = view_of(other, map_floats(other, path, 4, 200000));
         CHECK(stats_of(arena).resident_bytes == 0 && truncate(path, 0) == 0);
+        twin->deleter(twin); /* its lock shows a sanitizer the order that the lease gave */
+        close_arena(other);
         CHECK(memcmp(view->dl_tensor.data, bytes + 4, 800000) == 0);
         view->deleter(view);
         close_arena(arena);

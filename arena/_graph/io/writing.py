@@ -154,7 +154,7 @@ def _remove_bridges(path: Path, data_path: Path, spared: Sequence[Path]) -> None
     with contextlib.suppress(OSError):
         for name in filter(bridges.fullmatch, os.listdir(data_path.parent)):
             if not is_among(bridge := data_path.with_name(name), spared):
-                with naming_lock(path):  # Another writer's graph may be passing over it.
+                with naming_lock(str(path)):  # Another writer's graph may be passing over it.
                     bridge.unlink(missing_ok=True)
 
 
