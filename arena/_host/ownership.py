@@ -10,8 +10,10 @@ import fcntl
 import os
 import shutil
 import stat
+import weakref
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import Self
 
 # A stray may be a link or a pipe, which must be neither followed nor waited for.
@@ -20,20 +22,21 @@ WRITE = os.O_RDWR | os.O_NOFOLLOW | os.O_NONBLOCK
 
 _NO_LOCK_FILE = (errno.ENOENT, errno.ELOOP, errno.ENXIO, errno.EACCES, errno.EROFS)
 
+_open: dict[int, object] = {}
+
 
 class Descriptor:
     """An open file or folder. Dropping it closes it too, so an interrupt leaves no lock behind."""
 
     def __init__(self, path: str, flags: int = READ, mode: int = 0o600) -> None:
         self.path, self.number = path, os.open(path, flags, mode)
-        self._closing = map(os.close, [self.number])
+        # Closing is one step that runs no Python, unlike `__del__`: an interrupt can neither cut
+        # it short nor get lost in it.
+        self._closing = zip(map(_open.pop, [id(self)]), map(os.close, [self.number]), strict=False)
+        _open[id(self)] = weakref.ref(self, partial(next, self._closing))
 
     def close(self) -> None:
-        with suppress(AttributeError):  # It was never opened.
-            next(self._closing, None)  # One step, which happens once whatever interrupts it.
-
-    def __del__(self) -> None:
-        self.close()
+        next(self._closing, None)
 
     def __enter__(self) -> Self:
         return self

@@ -15,7 +15,7 @@ no_fork = threading.RLock()
 """While a thread has this, no other forks. It also lets one thread at a time lock a store."""
 
 _locked = weakref.WeakValueDictionary[str, Descriptor]()
-_of_workspaces = weakref.WeakSet[Descriptor]()
+_of_workspaces = set[weakref.ref[Descriptor]]()
 
 
 @contextmanager
@@ -48,7 +48,7 @@ def workspace(parent: str, name: str | None = None) -> Iterator[Path]:
     """An empty folder of the caller's own, for one block. Waits while another has that name."""
     lock_path, owner = os.path.join(parent, name or os.urandom(16).hex()), os.getpid()
     path = f"{lock_path}-drafts"
-    with ownership.own(lock_path, _of_workspaces.add) as lock:
+    with ownership.own(lock_path, _close_in_children) as lock:
         try:
             ownership.remove(path)  # The last owner may have died.
             os.mkdir(path, 0o700)
@@ -60,6 +60,10 @@ def workspace(parent: str, name: str | None = None) -> Iterator[Path]:
                 with suppress(OSError):
                     os.unlink(lock_path)
                 fcntl.flock(lock.number, fcntl.LOCK_UN)  # A child may share the descriptor.
+
+
+def _close_in_children(lock: Descriptor) -> None:
+    _of_workspaces.add(weakref.ref(lock, _of_workspaces.discard))
 
 
 def _remove_folder(path: str) -> None:
@@ -76,8 +80,9 @@ def clear_workspaces(parent: str) -> None:
 
 def _after_fork_in_child() -> None:
     # A child that kept these would keep its parent's locks, even after the parent's death.
-    for lock in list(_of_workspaces):
-        lock.close()
+    for reference in list(_of_workspaces):
+        if lock := reference():
+            lock.close()
     no_fork.release()
 
 
