@@ -11,9 +11,8 @@ import json
 import os
 import re
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -63,12 +62,6 @@ class Entries:
     def file_digest(self, path: StrPath) -> bytes:
         """The digest of any file, which is read unless it is known not to have changed."""
         return self.sources.of_file(path)
-
-    def blob_key(self, blob: Blob) -> bytes:
-        """A key for a blob's dtype, shape and value. Only a recipe without a key is computed."""
-        return self.sources.key_of(blob, {}) or digest_of_parts(
-            "bytes", str(blob.dtype), str(blob.shape), self.sources.of_blob(blob, {})
-        )
 
     def recipe_keys(self) -> RecipeKeys:
         """For one compilation."""
@@ -218,19 +211,6 @@ class Entries:
     def _file_mode(self) -> int:
         """Whoever may read the folder of files may read a new one."""
         return 0o400 | os.stat(self.store.files).st_mode & 0o044
-
-    def obtain(
-        self, key: bytes, write: Callable[[Draft], object], hold: Hold, *, suffix: str = ""
-    ) -> Entry:
-        with self.claim(key, hold, suffix) as claim:
-            return claim.entry if claim.found else claim.publish(write(claim._draft))
-
-    def alias(self, key: bytes, entry: Entry, note: object = None) -> Entry:
-        """Give an entry that is held a further key, with a note of its own."""
-        text = json.dumps(note)
-        with self.store.locked():
-            self.store.index.use(keys={key: (entry.file, entry.referents, text)})
-        return replace(entry, note=json.loads(text))
 
     def variants(self) -> list[_listing.StoredVariant]:
         """The entries whose note has a label, the last used first. Reads no other entry's row."""

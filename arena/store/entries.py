@@ -1,6 +1,6 @@
 """Whole files under keys: what the loader is built on. Not public."""
 
-from arena.store._drafts import Claim, Draft, Entry
+from arena.store._drafts import Claim, Entry
 from arena.store._entries import Entries
 from arena.store._holds import Hold
 from arena.store._layout import ForeignFolder
@@ -11,7 +11,6 @@ from arena.store._temporary import temporary_entries
 
 __all__ = [
     "Claim",
-    "Draft",
     "Entries",
     "Entry",
     "ForeignFolder",

@@ -76,7 +76,7 @@ def test_the_limit_takes_an_entry_before_what_it_refers_to(folder):
 def test_an_alias_has_its_own_note(store, entries):
     with entries.hold() as hold:
         entry = obtain(store, hold, "packed")
-        assert entries.alias(b"plain", entry, (1, 2)).note == [1, 2]
+        assert entries.recipe_keys().alias(b"plain", entry, (1, 2)).note == [1, 2]
         found = entries.find(b"plain", hold)
     assert (found.path, found.note) == (entry.path, [1, 2])
 
@@ -200,6 +200,7 @@ def test_digests_and_keys_follow_content_and_store_nothing(ctx, entries, folder,
     rewrite(path)
     assert entries.file_digest(path) == digest
     blob = ctx.put(weight(0))
-    assert entries.blob_key(blob.T) == entries.blob_key(ctx.map_file(path, "f4", (64, 64)).T)
-    assert len({entries.blob_key(each) for each in (blob, blob.T, blob.reshape(-1))}) == 3
+    keys = entries.recipe_keys()
+    assert keys.blob_key(blob.T) == keys.blob_key(ctx.map_file(path, "f4", (64, 64)).T)
+    assert len({keys.blob_key(each) for each in (blob, blob.T, blob.reshape(-1))}) == 3
     assert files(folder) == []

@@ -70,12 +70,14 @@ def test_1_other_parts_and_dtypes_of_one_file_are_told_apart(ctx, store, tmp_pat
 
 def test_1_a_rewritten_source_misses_though_size_and_time_are_restored(ctx, store, tmp_path):
     path = tmp_path / "w"
-    first = mapped(ctx, path, W)
-    for at in range(3):
-        store.keep(first.T)
+    blob = mapped(ctx, path, W)
+    for at in range(5000, 5003):
+        store.keep(blob.T)
         rewrite(path, at)
-        for blob in (first, mapped(ctx, path)):
-            assert has(store.keep(blob.T), np.fromfile(path, "f4").reshape(64, 64).T)
+        with pytest.raises(arena.FormatError, match="rewritten"):
+            store.keep(blob.T)
+        blob = mapped(ctx, path)
+        assert has(store.keep(blob.T), np.fromfile(path, "f4").reshape(64, 64).T)
 
 
 def test_1_a_digest_is_not_taken_within_the_tick_of_the_last_write(tmp_path):
@@ -102,7 +104,7 @@ def test_1_a_source_that_changes_while_it_is_read_leaves_no_entry(
     monkeypatch.setattr(
         arena.Blob, "write_to", lambda *args: (rewrite(tmp_path / "w"), write_to(*args))
     )
-    with pytest.raises(arena.FormatError, match="rewritten while it was read"):
+    with pytest.raises(arena.FormatError, match="rewritten"):
         store.keep(blob)
     assert store.stats().stored_bytes == 0
 
@@ -309,6 +311,17 @@ def test_6_a_hold_ends_when_its_blob_is_freed(store, folder, end):
         with pytest.raises(arena.StaleBlobError):
             kept.numpy()
     assert elsewhere(lambda: Store(folder).gc()) == arena.Collection(1, SIZE, 0)
+
+
+@pytest.mark.parametrize("view_of", [arena.Blob.numpy, np.from_dlpack])
+@pytest.mark.parametrize("rows", [1, 256])
+def test_6_a_view_holds_its_entry_while_it_lives(ctx, store, view_of, rows):
+    view = view_of(store.keep(ctx.put(weight(0, rows))))
+    ctx.gc([])
+    assert store.gc().freed_blobs == 0
+    assert np.array_equal(view, weight(0, rows))
+    del view
+    assert store.gc().freed_blobs == 1
 
 
 def test_6_each_loaded_blob_has_a_hold_of_its_own(ctx, store, folder):
