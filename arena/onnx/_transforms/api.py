@@ -10,8 +10,8 @@ from numpy.typing import ArrayLike
 from arena._graph.editing import editing
 from arena._host.files import StrPath
 from arena._host.folding import FoldPolicy, FoldReport
-from arena.onnx._transforms.adapter import merge_program
 from arena.onnx._transforms.specialize import specialize_program
+from arena.onnx.adapters.merge import merge_program
 from arena.onnx.options import Options
 from arena.onnx.quantization import QuantizeReport
 from arena.onnx.quantization.rounding import quantize
@@ -22,15 +22,19 @@ if TYPE_CHECKING:
 __all__ = ["QuantizeReport", "merge_adapter", "quantize", "specialize"]
 
 
-def merge_adapter(model: ir.Model, path: StrPath, *, scale: float = 1.0) -> None:
-    """Add `scale` times the deltas of a LoRA folder that PEFT saved to the weights of `model`.
+def merge_adapter(
+    model: ir.Model, path: StrPath, *, scale: float = 1.0, root: str | None = None
+) -> None:
+    """Make `model` compute what it does in PEFT with the LoRA adapter in the folder `path`.
 
-    The sums stay lazy, over the mapped files. Merge before folding, which mixes other constants
-    into weights. Raises `FormatError` for an adapter that is more than deltas, such as DoRA, and
-    ValueError for a delta with no weight or with several. The model is then as it was.
+    `scale` multiplies the deltas. `root` is the path, in the adapted model, of the module that was
+    exported: what lies outside it is left out. The new weights stay lazy, over the mapped files.
+
+    Raises `FormatError` for an adapter that arena cannot apply, and ValueError for a part of it
+    that has no sure place in the model, as after a fold. The model is then as it was.
     """
     with editing(model) as program:
-        merge_program(program, path, scale)
+        merge_program(program, path, scale, root=root)
 
 
 def specialize(

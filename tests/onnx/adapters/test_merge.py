@@ -46,11 +46,6 @@ def assert_computes(model, *matrices):
     assert_allclose(outputs(model, X)[0], expected, atol=2e-5)
 
 
-@pytest.fixture
-def folder(tmp_path):
-    return tmp_path / "adapter"
-
-
 @pytest.mark.parametrize("style", ["named", "gemm", "conv1d", "script", "dynamo"])
 def test_a_square_weight_is_found_and_turned_the_right_way(ctx, load, folder, style):
     model = load(layers(style))
@@ -110,12 +105,22 @@ def test_weights_that_were_merely_equal_part_again(load, folder, module):
 
 
 @pytest.mark.parametrize("style", ["script", "dynamo"])
-def test_one_weight_for_two_layers_is_refused(ctx, load, folder, style):
+def test_two_layers_with_one_weight_are_parted(load, folder, tmp_path, style):
     proto = layers(style, seeds=(0, 0))
     proto.graph.node[1].input[1] = proto.graph.initializer[0].name
     model = load(proto)
+    first, second = write_adapter(folder, SQUARE), write_adapter(tmp_path / "b", SQUARE, seed=1)
+    merge_adapter(model, folder)
+    merge_adapter(model, tmp_path / "b")
+    assert_computes(model, weights(0) + first[Q] + second[Q], weights(0))
+
+
+def test_one_weight_for_nodes_of_no_known_module_is_refused(ctx, load, folder):
+    proto = layers("gemm")
+    proto.graph.node[1].input[1] = f"model.{Q}.weight"
+    model = load(proto)
     write_adapter(folder, SQUARE)
-    with refused(ctx, model, ValueError, f"serves both 'model.{Q}' and 'model.{K}'"):
+    with refused(ctx, model, ValueError, "does not say which modules"):
         merge_adapter(model, folder)
 
 
@@ -127,18 +132,144 @@ def test_a_second_call_is_told_from_another_module(load, folder, seed):
     assert_computes(model, merged, weights(1) if seed else merged)
 
 
-@pytest.mark.parametrize("module", ["embed", "head"])
-def test_a_tied_table_and_the_exporters_copy_of_it_change_together(load, folder, module):
-    table, ids = weights(0, (100, 64)), np.array([1, 99])
-    nodes = [node("Gather", ["embed.weight", "ids"], ["rows"])]
+TABLE, IDS = weights(0, (100, 64)), {"ids": np.array([1, 99])}
+
+
+def tied(is_copied):
+    """A table, and an output layer that reads it or the exporter's transposed copy of it."""
+    nodes = [node("Gather", ["embed.weight", "ids"], ["rows"], name="/embed/Gather")]
+    tensors = [tensor("embed.weight", TABLE)]
+    if is_copied:
+        tensors.append(tensor("onnx::MatMul_1", TABLE.T))
+    else:
+        nodes.append(node("Transpose", ["embed.weight"], ["onnx::MatMul_1"]))
     nodes.append(node("MatMul", ["rows", "onnx::MatMul_1"], ["y"], name="/head/MatMul"))
-    tensors = [tensor("embed.weight", table), tensor("onnx::MatMul_1", table.T)]
     interface = [info("ids", TensorProto.INT64, [2])], [info("y", FLOAT, [2, 100])]
-    model = load(model_of(nodes, tensors, *interface))
-    delta = write_adapter(folder, {module: (64, 100) if module == "embed" else (100, 64)})[module]
+    return model_of(nodes, tensors, *interface)
+
+
+def assert_ends(model, table, head):
+    assert_allclose(outputs(model, IDS)[0], table[IDS["ids"]] @ head.T, atol=1e-5)
+
+
+@pytest.mark.parametrize("is_copied", [False, True])
+def test_a_delta_changes_only_its_own_end_of_a_tied_table(load, folder, tmp_path, is_copied):
+    model = load(tied(is_copied))
+    head = TABLE + write_adapter(folder, {"head": (100, 64)})["head"]
     merge_adapter(model, folder)
-    table += delta.T if module == "embed" else delta
-    assert_allclose(outputs(model, {"ids": ids})[0], table[ids] @ table.T, atol=1e-5)
+    assert_ends(model, TABLE, head)
+    table = TABLE + write_adapter(tmp_path / "b", {"embed": (64, 100)})["embed"].T
+    merge_adapter(model, tmp_path / "b")
+    assert_ends(model, table, head)
+
+
+@pytest.mark.parametrize("is_copied", [False, True])
+@pytest.mark.parametrize("modules_to_save", [None, ["embed"]])
+def test_a_saved_table_is_tied_unless_peft_copied_it(load, folder, is_copied, modules_to_save):
+    model, table = load(tied(is_copied)), weights(1, TABLE.shape)
+    write_adapter(folder, {}, extra={"embed.weight": table}, modules_to_save=modules_to_save)
+    merge_adapter(model, folder)
+    assert_ends(model, table, TABLE if modules_to_save else table)
+
+
+def test_a_table_that_was_saved_untrained_stays_one_tensor(load, folder):
+    model = load(tied(is_copied=False))
+    write_adapter(folder, {}, extra={"embed.weight": TABLE, "head.weight": TABLE})
+    merge_adapter(model, folder)
+    assert [*constants(model)] == ["embed.weight"]
+
+
+@pytest.mark.parametrize(
+    "saved, cause",
+    [
+        ({"embed.weight": weights(1, (104, 64))}, r"'embed.weight' is \[104, 64\].*vocabulary"),
+        ({"head.bias": np.ones(100, "f4")}, "'head.bias' has no weight"),
+        ({"embed.weight": TABLE, "other.weight": 2 * TABLE}, "'other.weight' is not in the model"),
+    ],
+)
+def test_a_saved_tensor_with_no_place_is_refused_by_name(ctx, load, folder, saved, cause):
+    model = load(tied(is_copied=False))
+    write_adapter(folder, {}, extra=saved)
+    with refused(ctx, model, ValueError, cause):
+        merge_adapter(model, folder)
+
+
+HALVES = {f"model.{half}.{Q}": (64, 64) for half in ("encoder", "decoder")}
+
+
+@pytest.mark.parametrize("half", ["encoder", "decoder"])
+def test_a_root_picks_the_half_that_was_exported(ctx, load, folder, half):
+    model, deltas = load(layers()), write_adapter(folder, HALVES)
+    with refused(ctx, model, ValueError, "the part 'model.decoder'.*adapter_root"):
+        merge_adapter(model, folder)
+    with refused(ctx, model, ValueError, "no module lies under the root 'model.encode'"):
+        merge_adapter(model, folder, root="model.encode")
+    merge_adapter(model, folder, root=f"model.{half}")
+    assert_computes(model, weights(0) + deltas[f"model.{half}.{Q}"], weights(1))
+
+
+def test_a_root_leaves_out_nothing_that_was_exported_with_it(ctx, load, folder):
+    model = load(layers(modules=(f"model.decoder.{Q}", "head")))
+    deltas = write_adapter(folder, HALVES | {"head": (64, 64)})
+    with refused(ctx, model, ValueError, "the model's names say 'model.decoder'"):
+        merge_adapter(model, folder, root="model.encoder")
+    merge_adapter(model, folder, root="model.decoder")
+    assert_computes(model, weights(0) + deltas[f"model.decoder.{Q}"], weights(1) + deltas["head"])
+
+
+def test_a_path_that_only_ends_alike_needs_the_callers_word(ctx, load, folder):
+    model, deltas = load(layers(modules=(f"inner.{Q}", "head"))), write_adapter(folder, SQUARE)
+    with refused(ctx, model, ValueError, 'with the root ""'):
+        merge_adapter(model, folder)
+    merge_adapter(model, folder, root="")
+    assert_computes(model, weights(0) + deltas[Q], weights(1))
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda graph: graph.node[0].attribute.append(helper.make_attribute("alpha", 2.0)),
+        lambda graph: graph.node[0].metadata_props.add(
+            key="pkg.onnxscript.rewriter.rule_name", value="FuseBatchNormIntoGemm"
+        ),
+    ],
+)
+def test_a_layer_that_has_absorbed_a_factor_is_refused(ctx, load, folder, change):
+    proto = layers("gemm")
+    change(proto.graph)
+    model = load(proto)
+    write_adapter(folder, SQUARE)
+    with refused(ctx, model, ValueError, "factor folded into it.*before any optimiser"):
+        merge_adapter(model, folder)
+
+
+def test_a_call_that_the_fold_has_computed_ahead_is_refused(ctx, load, folder, tmp_path):
+    nodes = [node("Gemm", ["x", "fc.weight"], ["a"], name="/fc/Gemm", transB=1)]
+    nodes.append(node("Gemm", ["row", "fc.weight"], ["b"], name="/fc_1/Gemm", transB=1))
+    nodes.append(node("Max", ["a", "b"], ["y"]))
+    tensors = [tensor("fc.weight", weights(0)), tensor("row", weights(1, (1, 64)))]
+    model = load(model_of(nodes, tensors))
+    arena.onnx.fold(model)
+    arena.onnx.save(model, tmp_path / "folded.onnx")
+    write_adapter(folder, {"fc": (64, 64)})
+    for each in model, arena.onnx.load(ctx, tmp_path / "folded.onnx"):
+        with refused(ctx, each, ValueError, "computed ahead, by a fold"):
+            merge_adapter(each, folder)
+
+
+def test_rows_that_torchscript_has_looked_up_ahead_are_noticed(ctx, load, folder):
+    def with_constant(rows):
+        proto = tied(is_copied=True)
+        proto.graph.initializer.append(tensor("onnx::Add_2", rows))
+        proto.graph.node.insert(1, node("Add", ["rows", "onnx::Add_2"], ["sum"], name="/Add"))
+        proto.graph.node[2].input[0] = "sum"
+        return load(proto)
+
+    write_adapter(folder, {"embed": (64, 100)})
+    merge_adapter(with_constant(weights(1, (2, 64))), folder)
+    model = with_constant(TABLE[5:7])
+    with refused(ctx, model, ValueError, "computed ahead, in 'onnx::Add_2'"):
+        merge_adapter(model, folder)
 
 
 @pytest.mark.parametrize(
@@ -146,8 +277,8 @@ def test_a_tied_table_and_the_exporters_copy_of_it_change_together(load, folder,
     [
         ({"layers.2.q": (64, 64)}, r"'layers.2.q' has no weight.*'model.layers.0.q'"),
         ({"ayers.0.q": (64, 64)}, "'ayers.0.q' has no weight"),
-        ({"q": (64, 64)}, "'q' fits several weights: 'model.layers.0.q', 'model.layers.1.q'"),
-        ({f"big.model.{K}": (64, 64)}, f"both fit 'model.{K}'"),
+        ({"q": (64, 64)}, "'q' has no weight"),
+        ({f"big.model.{K}": (64, 64)}, "the part 'big'"),
         ({Q: (64, 32)}, rf"'{Q}' has a delta of \[64, 32\]"),
         ({Q: (64, 64, 2)}, "has rank 2, and the configuration says 4"),
     ],
@@ -162,20 +293,22 @@ def test_a_delta_that_does_not_fit_merges_nothing(ctx, load, folder, shapes, cau
 @pytest.mark.parametrize(
     "options, cause",
     [
-        ({"use_dora": True}, "use_dora.*DoRA"),
-        ({"modules_to_save": ["score"]}, "modules_to_save.*'score'"),
+        ({"use_dora": True}, "needs.*lora_magnitude_vector"),
+        ({"trainable_token_indices": [1]}, "trained tokens"),
         ({"peft_type": "IA3"}, "IA3"),
         ({"init_lora_weights": "pissa_niter_4"}, "pissa_niter_4.*changed base"),
         ({"lora_alpha": "16"}, "lora_alpha must be a number"),
         ({"use_rslora": "false"}, "true or false"),
         ({"alpha_pattern": {"(": 1}}, "broken pattern"),
-        ({"extra": {f"base_model.model.{Q}.base_layer.bias": np.ones(64)}}, "base_layer.bias"),
+        ({"extra": {f"base_model.model.{Q}.lora_E": np.ones(64)}}, "lora_E' is no part"),
         ({"extra": {f"base_model.model.{K}.lora_A.weight": np.ones((4, 64))}}, "needs.*lora_B"),
         ({"extra": {"attn.base_layer.out_proj.lora_A.weight": np.ones(1)}}, "MultiheadAttention"),
+        ({"extra": {"norm.weight": np.array([1, np.nan])}}, "'norm.weight' has NaN"),
+        ({"extra": {"norm.weight": np.array([np.inf], "f2")}}, "NaN or infinity"),
         ({"dtype": "i1"}, "is int8"),
     ],
 )
-def test_what_is_more_than_deltas_is_refused_by_name(ctx, load, folder, options, cause):
+def test_what_cannot_be_honoured_is_refused_by_name(ctx, load, folder, options, cause):
     model = load(layers())
     write_adapter(folder, SQUARE, **options)
     with refused(ctx, model, arena.FormatError, cause):
