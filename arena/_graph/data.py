@@ -49,10 +49,6 @@ class Packed:
         return math.prod(self.shape)
 
 
-def bits_of(dtype: Type) -> int:
-    return dtype.bitwidth
-
-
 @functools.cache
 def is_float(dtype: Type | None) -> bool:
     return dtype is not None and dtype.is_floating_point()

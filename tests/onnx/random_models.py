@@ -56,8 +56,9 @@ def session(model, *, optimise):
     return onnxruntime.InferenceSession(model.SerializeToString(), options, enable_fallback=False)
 
 
-def random_case(seed):
-    return _Builder(seed).case()
+def random_case(seed, *, all_fit=False):
+    """With `all_fit`, every branch and body could run on the feeds."""
+    return _Builder(seed, all_fit).case()
 
 
 class _Tensor(NamedTuple):
@@ -68,7 +69,8 @@ class _Tensor(NamedTuple):
 
 
 class _Builder:
-    def __init__(self, seed):
+    def __init__(self, seed, all_fit):
+        self.all_fit = all_fit
         self.random = np.random.default_rng(seed)
         self.dtype = np.dtype(self.pick(["f4", "f4", "f2"]))
         self.type = helper.np_dtype_to_tensor_dtype(self.dtype)
@@ -219,6 +221,8 @@ class _Builder:
         x, width = self.filled(x), self.width
         image = self.node("Transpose", x.name, perm=[0, 2, 1])
         pad = 1 if self.runs and x.length < 3 else self.pick([0, 1])
+        if x.length < 3 and x not in self.pool[:2]:
+            pad = 1  # onnx would infer a negative length, on which onnxruntime ends the process.
         y = self.node("Conv", image, self.normal(width, width, 3, scale=0.08), pads=[pad, pad])
         y = self.node("Mul", y, self.normal(width, 1)) if self.chance(0.5) else y
         return _Tensor(self.node("Transpose", y, perm=[0, 2, 1]), max(0, x.length - 2 + 2 * pad))
@@ -245,7 +249,7 @@ class _Builder:
         """A graph of a few layers. `finish` makes its outputs from the last of them."""
         outer = self.nodes, self.notes, self.pool, self.runs
         self.nodes, self.notes, self.pool = [], [], [*self.pool, *carried]
-        self.depth, self.runs = self.depth + 1, self.runs and runs
+        self.depth, self.runs = self.depth + 1, self.runs and (runs or self.all_fit)
         last = self.grow(self.random.integers(1, 4))[-1]
         outputs = finish(last)
         graph = helper.make_graph(

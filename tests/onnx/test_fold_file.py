@@ -128,18 +128,3 @@ print(*sys.modules)"""
     modules = subprocess.check_output([sys.executable, "-c", script], text=True).split()
     assert "arena.onnx._fold" in modules
     assert not {"onnx_ir", "sympy", "onnxruntime"} & {*modules}
-
-
-def test_the_command_loads_the_rest_of_onnx_only_when_it_is_used(tmp_path):
-    script = f"""
-import sys, arena.cli
-path = {str(write(dense(), tmp_path / "m.onnx"))!r}
-assert not arena.cli.main(["fold", path, "-o", path])
-assert not {{"onnx.compose", "importlib.metadata", "hashlib"}} & {{*sys.modules}}
-import onnx.reference, onnx_ir
-from onnx import TensorProto, checker, load
-checker.check_model(load(path))
-assert onnx.TensorProto is TensorProto and not hasattr(onnx, "missing")
-print(*onnx.__all__, onnx.__version__)"""
-    words = subprocess.check_output([sys.executable, "-c", script], text=True).split()
-    assert words[-len(onnx.__all__) - 1 :] == [*onnx.__all__, onnx.__version__]

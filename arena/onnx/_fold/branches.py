@@ -9,8 +9,7 @@ from __future__ import annotations
 
 from arena._graph.ir import Body, Op, Shape, Value, declared_shape, unknown
 from arena._graph.program import Program
-from arena._graph.shapes import Inference, content_of
-from arena._graph.shapes.library import Library
+from arena._graph.shapes import Inference, Library, content_of
 from arena.onnx._fold.opsets import can_write
 
 _MOST_CALLED_NODES, _MOST_DEPTH = 1 << 16, 32  # Calls of calls can spell out exponentially many.

@@ -23,7 +23,7 @@ def fixed(ctx, case):
     return proto
 
 
-@pytest.mark.parametrize("seeds", [range(25), pytest.param(range(25, 400), marks=pytest.mark.ci)])
+@pytest.mark.parametrize("seeds", [range(12), pytest.param(range(12, 400), marks=pytest.mark.ci)])
 def test_random_models_keep_their_results(ctx, seeds):
     cases = {seed: case for seed in seeds if (case := random_case(seed)).expected() is not None}
     assert len(cases) > 0.9 * len(seeds)
@@ -31,6 +31,14 @@ def test_random_models_keep_their_results(ctx, seeds):
         print("seed", seed)
         with ctx.speculate():
             fixed(ctx, case)
+
+
+def test_no_shape_is_hidden_from_a_node_that_can_run(ctx):
+    for seed in range(12):
+        case = random_case(seed, all_fit=True)
+        loaded = arena.onnx.load(ctx, case.model)
+        arena.onnx.specialize(loaded, **case.options)
+        assert "Where" not in {node.op_type for node in loaded.graph.all_nodes()}, seed
 
 
 def decoder(later, functions=""):
