@@ -169,7 +169,7 @@ class _Reader:
     ) -> None:
         program, known, find = self._program, self._attributes, scope.__getitem__
         keep_constant, standard = self._keep_constant_nodes, body.opset
-        has_devices = bool(getattr(self._source.proto, "configuration", None))
+        has_devices = bool(self._source.proto.configuration)
         constants: dict[Any, Value] = {}
         for node in body.graph.node[:]:
             kind, domain = node.op_type, node.domain

@@ -54,8 +54,8 @@ class _Loading:
         for body in op.bodies:
             for value in body.inputs:
                 value.shape = declared_shape(value)
-            own = {"If": op.inputs[:1], "Loop": body.inputs[1:2]}.get(op.kind) or [flag]
-            self.infer(body, own[0], depth)
+            own = op.reads[:1] if op.kind == "If" else body.inputs[1:2] if op.kind == "Loop" else []
+            self.infer(body, own[0] if own else flag, depth)
         self._inference.annotate(op)
         fails = self._inference.contradictions.pop(op, None) is not None
         shapes: list[Shape | None] = []

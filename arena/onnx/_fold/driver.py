@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import arena
+from arena._graph.data import Memo
 from arena._graph.editing import editing, reading
 from arena._graph.io.writing import write
 from arena._graph.ir import Body
@@ -22,7 +23,7 @@ from arena.onnx._fold.exactness import mark_exact_nodes
 from arena.onnx._fold.expression import Expression, expressions
 from arena.onnx._fold.fuse import fuse, would_fuse
 from arena.onnx._fold.merge import merge_constants
-from arena.onnx._fold.questions import Memo, answered_by
+from arena.onnx._fold.questions import answered_by
 from arena.onnx._fold.sweep import Sweep
 
 if TYPE_CHECKING:
