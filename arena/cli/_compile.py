@@ -9,6 +9,7 @@ import warnings
 
 import arena
 from arena.cli import _variant
+from arena.cli._fold import quantization_rows
 from arena.cli._output import Commands, print_json, printable, progress_bar
 
 _EXAMPLES = """\
@@ -65,4 +66,6 @@ def run(args: argparse.Namespace) -> None:
         facts = {"path": str(variant.path), "cached": variant.cached, "seconds": seconds}
         print_json(facts | {"report": variant.report.to_dict()})
     else:
+        for label, text in quantization_rows(variant.report.to_dict()) if args.bits else ():
+            print(printable(f"{label}: {text}"), file=sys.stderr)
         print(printable(variant.path) if sys.stdout.isatty() else variant.path)

@@ -48,7 +48,7 @@ def add_parser(commands: Commands) -> None:
     add("--inputs", metavar="NPZ", help="verify on these arrays instead of random ones")
     add("--json", action="store_true", help="print the whole report as JSON")
 
-    _variant.add_options(parser)
+    _variant.add_options(parser, "operators not to fold, and with --bits, weights not to quantise")
 
     add = parser.add_argument_group("memory").add_argument
     add("--budget", metavar="SIZE", help="the most memory for tensors, such as 256MiB")
@@ -58,16 +58,17 @@ def add_parser(commands: Commands) -> None:
     add(
         "--allowance", metavar="SIZE", help="bytes, or a share, that folds may add (default: 0.5%%)"
     )
-    names: dict[str, Any] = {"metavar": "OP,...", "action": "append", "default": []}
-    add("--skip", **names, help="operators to leave alone")
-    add("--force", **names, help="operators to fold whatever the cost")
+    names: dict[str, Any] = {"type": _variant.words, "action": "extend", "default": []}
+    add("--force", metavar="OP,...", **names, help="operators to fold whatever the cost")
 
 
 def run(args: argparse.Namespace) -> None:
     start = time.perf_counter()
     from arena.onnx.options import Options
-    from arena.onnx.rewriting import TypedPolicy, rewrite_file
+    from arena.onnx.rewriting import TypedPolicy, is_operator, rewrite_file
 
+    weights = [word for word in args.skip if args.bits and not is_operator(word)]
+    operators = [word for word in args.skip if word not in weights]
     spill_dir = args.spill_dir or (Path(args.output).parent if args.budget else None)
     with (
         arena.Context(budget=args.budget, spill_dir=spill_dir) as ctx,
@@ -77,8 +78,8 @@ def run(args: argparse.Namespace) -> None:
             ctx,
             args.input,
             args.output,
-            Options.of(**_variant.options_of(args)),
-            TypedPolicy(args.allowance, _words(args.skip), _words(args.force)),
+            Options.of(**_variant.options_of(args) | {"skip": weights}),
+            TypedPolicy(args.allowance, operators, args.force),
             external_data=args.external_data,
             verify=args.verify or bool(args.inputs),
             inputs=args.inputs,
@@ -100,10 +101,6 @@ def run(args: argparse.Namespace) -> None:
         print_json(summary)
     else:
         _print_summary(summary)
-
-
-def _words(options: list[str]) -> list[str]:
-    return " ".join(options).replace(",", " ").split()
 
 
 def _peak_resident_bytes() -> int:
@@ -133,14 +130,16 @@ def _left_rows(lines: list[str]) -> list[tuple[str, str]]:
     return [("left", line) for line in lines]
 
 
-def _quantization_rows(weights: list[dict[str, Any]]) -> list[tuple[str, str]]:
+def quantization_rows(report: dict[str, Any]) -> list[tuple[str, str]]:
+    weights, error = report["weights"], report["error"]
     done = [weight for weight in weights if weight["bits"]]
     counts = Counter(weight["bits"] for weight in done)
     text = ", ".join(f"{count:,} weights to {bits} bits" for bits, count in counts.items())
     if done:
         text += f", with relative errors of up to {max(weight['error'] for weight in done):.2g}"
     left = [f"weight '{x['name']}': {x['detail']}" for x in weights if not x["bits"]]
-    return [("quantised", text or "no float matrix or table"), *_left_rows(left)]
+    measured = [] if error is None else [("error", f"{error:.3g} of the outputs, on the samples")]
+    return [("quantised", text or "no float matrix or table"), *measured, *_left_rows(left)]
 
 
 def _verification_rows(
@@ -172,7 +171,7 @@ def _change(before: int, after: int) -> str:
 def _print_summary(summary: dict[str, Any]) -> None:
     rows = fold_rows(summary)
     if summary["weights"] is not None:
-        rows += _quantization_rows(summary["weights"])
+        rows += quantization_rows(summary)
     rows += [
         *_verification_rows(summary["verification"], summary["quantization"]),
         ("size", _change(summary["input_bytes"], summary["output_bytes"])),

@@ -12,17 +12,20 @@ _DIM = re.compile(r"([^=]+)=\s*(\d+)\s*(?:,|$)")
 _SHAPE = re.compile(r"(.+)=\s*[\[(]?((?:\s*\d+\s*[,x])*\s*\d*)\s*[\])]?\s*")
 
 
-def add_options(parser: argparse.ArgumentParser) -> None:
+def add_options(parser: argparse.ArgumentParser, skipped: str = "weights not to quantise") -> None:
     add = parser.add_argument_group("variant").add_argument
     repeated: dict[str, Any] = {"action": "extend", "default": []}
     add("--dim", metavar="NAME=N", type=_dims, **repeated, help="fix a named dimension")
     add("--shape", metavar="INPUT=N,...", type=_shape, **repeated, help="fix an input's shape")
     add("--adapter", metavar="FOLDER", action="append", help="merge a LoRA that PEFT saved")
     add("--bits", type=int, choices=(4, 8), help="quantise matrices and tables")
+    add("--samples", metavar="NPZ", help="real inputs, to round better and to measure the error")
+    add("--tolerance", metavar="ERROR", type=_share, help="the most error, such as 0.05 or 5%%")
+    add("--skip", metavar="NAME,...", type=words, **repeated, help=skipped)
 
 
 def options_of(args: argparse.Namespace) -> dict[str, Any]:
-    """The keyword arguments `dims`, `shapes`, `adapter` and `bits`."""
+    """The keyword arguments of `Loader.compile` that these options stand for."""
     adapter, *others = args.adapter or [None]
     if others:
         raise ValueError("--adapter takes one folder: merge several in turn, with `arena fold`")
@@ -31,7 +34,23 @@ def options_of(args: argparse.Namespace) -> dict[str, Any]:
         "shapes": _once("--shape", args.shape),
         "adapter": adapter,
         "bits": args.bits,
+        "skip": args.skip,
+        "samples": args.samples,
+        "tolerance": args.tolerance,
     }
+
+
+def words(text: str) -> list[str]:
+    return text.replace(",", " ").split()
+
+
+def _share(text: str) -> float:
+    try:
+        return float(text.strip().removesuffix("%")) / (100 if "%" in text else 1)
+    except ValueError:
+        raise argparse.ArgumentTypeError(
+            f"expected a number like 0.05 or 5%, not {text!r}"
+        ) from None
 
 
 def _dims(text: str) -> list[tuple[str, int]]:

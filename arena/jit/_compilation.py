@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,6 +16,9 @@ from arena._targets.progress import TRANSFORMING, Meter
 from arena.jit import _log
 from arena.jit._request import Key, Request
 from arena.store.entries import Claim, Entries, Entry, Hold, RecipeKeys
+
+if TYPE_CHECKING:
+    from arena.onnx.quantization.rounding import Calibrator
 
 _INPUTS = "dims", "shapes", "values"
 
@@ -63,6 +66,7 @@ class Compilation:
             policy,
             progress=functools.partial(self.progress.report, TRANSFORMING),
             memo=self._remembered,
+            calibrator=self._calibrator(request, key, claim),
             last_pass=target.lower,
         )
         unshaped = functools.partial(self.run, request.with_open_shapes())
@@ -87,6 +91,24 @@ class Compilation:
             "too_small_budget": self.ctx.budget if lacked_memory else None,
             "report": variant.report.to_dict(),
         }
+
+    def _calibrator(self, request: Request, key: Key, claim: Claim) -> Calibrator | None:
+        """All shapes and adapter slots share one calibration, that of the model with neither."""
+        options, policy = request.target.adjust(request.with_open_shapes().options, request.policy)
+        if not (options.quantization and options.quantization.samples):
+            return None
+        from arena.jit._calibration import StoredCalibration
+        from arena.onnx.pipeline import transform_file
+
+        floats = dataclasses.replace(options, quantization=None)
+        arguments = self.ctx, request.path, floats, policy
+        return StoredCalibration(
+            *(self.ctx, self.entries, self.keys, self.hold, claim),
+            key=key.digest("calibration", without=("dims", "shapes")),
+            settings=options.quantization,
+            target=request.target,
+            read_model=lambda: transform_file(*arguments, memo=self._remembered).model,
+        )
 
     def _remembered(self, question: Blob) -> NDArray[Any]:
         """A small answer about a large weight, such as whether it is finite, found only once."""

@@ -22,6 +22,7 @@ from arena.jit._compilation import Compilation
 from arena.jit._request import Request
 from arena.jit._variant import InStore, Variant
 from arena.onnx.options import Options
+from arena.onnx.quantization import SamplesLike
 from arena.store import Store
 from arena.store.entries import Entries, ForeignFolder, entries_of, open_cache, temporary_entries
 
@@ -84,6 +85,8 @@ class Loader:
         adapter: StrPath | None = None,
         bits: int | None = None,
         skip: Iterable[str] = (),
+        samples: SamplesLike | None = None,
+        tolerance: float | None = None,
         policy: FoldPolicy | None = None,
         target: str = "onnxruntime",
         kernels: str | None = None,
@@ -104,7 +107,14 @@ class Loader:
         if not isinstance(name, str | None):
             raise TypeError(f"name must be a str, not {type(name).__name__}")
         options = Options.of(
-            adapter=adapter, dims=dims, shapes=shapes, values=values, bits=bits, skip=skip
+            adapter=adapter,
+            dims=dims,
+            shapes=shapes,
+            values=values,
+            bits=bits,
+            skip=skip,
+            samples=samples,
+            tolerance=tolerance,
         )
         source = Path(os.fsdecode(path)).expanduser().absolute()
         request = Request(source, options, as_policy(policy), target, self._target(target, kernels))

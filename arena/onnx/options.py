@@ -16,7 +16,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from arena import FormatError
 from arena._host.files import StrPath
-from arena.onnx.quantization import Settings
+from arena.onnx.quantization import SamplesLike, Settings
 
 _Checked = TypeVar("_Checked")
 
@@ -48,16 +48,22 @@ class Options:
         values: Mapping[str, ArrayLike] | None = None,
         bits: int | None = None,
         skip: Iterable[str] = (),
+        samples: SamplesLike | None = None,
+        tolerance: float | None = None,
     ) -> Options:
         """Raises TypeError or ValueError for what no model could accept. Values are copied."""
-        if bits is None and skip:
-            raise ValueError("skip names weights that are not to be quantised, and needs bits")
+        fixed, quantization = _by_name("values", values, _array), None
+        if bits is not None:
+            settings = Settings.of(bits, skip=skip, samples=samples, tolerance=tolerance)
+            quantization = settings.without_inputs(fixed)
+        elif skip or samples is not None or tolerance is not None:
+            raise ValueError("skip, samples and tolerance are for quantisation, and need bits")
         return cls(
             None if adapter is None else _folder(adapter),
             _by_name("dims", dims, _length),
             _by_name("shapes", shapes, _shape),
-            _by_name("values", values, _array),
-            None if bits is None else Settings.of(bits, skip=skip),
+            fixed,
+            quantization,
         )
 
     @property

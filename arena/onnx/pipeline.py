@@ -9,7 +9,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import onnx
 
@@ -25,6 +25,9 @@ from arena._host.folding import FoldPolicy
 from arena.onnx._fold.driver import fold_program
 from arena.onnx.options import Options
 from arena.onnx.report import VariantReport
+
+if TYPE_CHECKING:
+    from arena.onnx.quantization.rounding import Calibrator
 
 
 class Transformed(NamedTuple):
@@ -52,11 +55,12 @@ def transform_file(
     *,
     progress: Progress | None = None,
     memo: Memo = read,
+    calibrator: Calibrator | None = None,
     last_pass: Callable[[Program, Memo], None] | None = None,
 ) -> Transformed:
     """The variant's graph, and its weights as blobs of `ctx`. If it raises, no blob is left."""
     with reading(ctx, path, policy, keep=True) as program:
-        report = transform(program, options, policy, progress, memo)
+        report = transform(program, options, policy, progress, memo, calibrator)
         if last_pass and not program.is_for_training:
             last_pass(program, memo)
         return Transformed(*to_proto(program), report)
@@ -68,6 +72,7 @@ def transform(
     policy: FoldPolicy | None = None,
     progress: Progress | None = None,
     memo: Memo = read,
+    calibrator: Calibrator | None = None,
 ) -> VariantReport:
     """Run the passes. `progress` counts the nodes, and as many steps again for quantising."""
     nodes, parts = max(1, program.node_counts.total()), 2 if options.quantization else 1
@@ -79,6 +84,10 @@ def transform(
             )
         )
 
+    if options.quantization:
+        from arena.onnx.quantization.rounding import feeds_for, quantize_program
+
+        feeds_for(program, options.quantization, options.values)  # Refuse before any work.
     set_weights(program, options, memo)
     if options.fixes_inputs:
         from arena.onnx._transforms.specialize import specialize_program
@@ -88,9 +97,7 @@ def transform(
         folded = fold_program(program, policy, part(0), memo=memo)
     report = VariantReport(**vars(folded))
     if options.quantization:
-        from arena.onnx.quantization.rounding import quantize_program
-
-        quantized = quantize_program(program, options.quantization, part(1), memo)
+        quantized = quantize_program(program, options.quantization, part(1), memo, calibrator)
         report.error = quantized.error
         report.weights, report.bytes_after = quantized.weights, quantized.bytes_after
         report.nodes_after = program.count_nodes().total()

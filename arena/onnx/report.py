@@ -39,5 +39,6 @@ class VariantReport(FoldReport):
 
     def __str__(self) -> str:
         sizes = {"bytes_before": self.bytes_before, "bytes_after": self.bytes_after}
-        _, *quantized = str(QuantizeReport(weights=self.weights, **sizes)).splitlines()
-        return "\n".join([super().__str__(), *quantized])
+        quantized = QuantizeReport(weights=self.weights, error=self.error, **sizes)
+        lines = str(quantized).splitlines()[1:] if self.weights else []
+        return "\n".join([super().__str__(), *lines])

@@ -107,6 +107,11 @@ def _verify(
         return strict, compare(original(), to_proto(program), feeds, lossy=True)
 
 
+def is_operator(word: str) -> bool:
+    """Whether ONNX has an operator of this name, in any case."""
+    return any(schema.name.lower() == word.lower() for schema in onnx.defs.get_all_schemas())
+
+
 def _operators_named(words: Collection[str], in_model: Iterable[str]) -> set[str]:
     """The operators, of ONNX or of a model, that a person means by `words`, in any case."""
     if not words:
