@@ -17,6 +17,7 @@ from arena import BudgetExceededError, Context, FoldPolicy, FormatError
 from arena._host.arguments import as_policy
 from arena._host.files import Progress, StrPath
 from arena._targets import target_named
+from arena._targets.onnxruntime.ops import library_path
 from arena._targets.progress import Meter
 from arena.jit._compilation import Compilation
 from arena.jit._request import Request
@@ -183,3 +184,8 @@ def default_folder() -> Path:
     from platformdirs import user_cache_path
 
     return user_cache_path("tensor-arena") / "store"
+
+
+def ops_library() -> str:
+    """The path of arena's operator library, for `register_custom_ops_library` in any language."""
+    return str(library_path())

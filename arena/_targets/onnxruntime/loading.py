@@ -12,6 +12,7 @@ import onnxruntime
 from google.protobuf.message import DecodeError
 
 from arena._host import one_node
+from arena._targets.onnxruntime import ops
 from arena._targets.onnxruntime.sessions import CPU
 
 NO_PACKING = {"session.disable_prepacking": "1"}
@@ -55,6 +56,8 @@ def load(
     options.optimized_model_filepath = str(save_to)
     if not optimize:
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    if any(opset.domain == ops.DOMAIN for opset in model.opset_import):
+        options.register_custom_ops_library(str(ops.library_path()))
     place = {"session.model_external_initializers_file_folder_path": str(folder)}
     for key, value in (settings | place).items():
         options.add_session_config_entry(key, value)

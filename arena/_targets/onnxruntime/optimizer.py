@@ -12,6 +12,7 @@ from onnx import GraphProto, ModelProto, NodeProto, TensorProto, ValueInfoProto,
 from arena._graph.protos import initializers, reads, rename, subgraphs
 from arena._targets.onnxruntime.loading import Rejected, resave
 from arena._targets.onnxruntime.machine import BLOCKED, block_size
+from arena._targets.onnxruntime.ops import DOMAIN
 from arena._targets.onnxruntime.segments import split
 
 
@@ -30,11 +31,16 @@ def optimize(model: ModelProto, scratch: Path, take: Callable[[TensorProto], Non
         # A message frees no memory until it goes as a whole.
         return ModelProto.FromString(result.SerializeToString())
 
-    segments = split(model.graph)
+    optimised, segments = None, split(model.graph)
     if len(segments) > 1:
         with suppress(Rejected):  # A cut can hide a shape without which a node does not load.
-            return _Joiner(model, segments).join(run)
-    return run(model)
+            optimised = _Joiner(model, segments).join(run)
+    optimised = optimised or run(model)
+    # onnxruntime drops the functions that stand in for arena's kernels.
+    others = [function for function in optimised.functions if function.domain != DOMAIN]
+    del optimised.functions[:]
+    optimised.functions.extend([*(f for f in model.functions if f.domain == DOMAIN), *others])
+    return optimised
 
 
 def _end_shadowing(graph: GraphProto, outer: set[str], numbers: Iterator[int]) -> None:

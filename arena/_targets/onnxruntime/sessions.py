@@ -12,8 +12,10 @@ from onnxruntime import GraphOptimizationLevel
 
 from arena._host import c_heap, recipes
 from arena._targets import Configure, Note
+from arena._targets.onnxruntime import ops
 
 CPU = "CPUExecutionProvider"
+_RUNS_NO_NODE = "AzureExecutionProvider"  # It is among the available ones of every wheel.
 
 # The settings that are known to leave the optimiser's result alone.
 _RUN_TIME_SETTINGS = (
@@ -36,7 +38,14 @@ def runtime() -> dict[str, str]:
 class _Options(onnxruntime.SessionOptions):  # type: ignore[misc]
     """Notices what the optimiser would have obeyed. onnxruntime cannot list what was set."""
 
-    steers_optimiser = False
+    steers_optimiser = has_kernels = False
+
+    def register_custom_ops_library(self, path: str) -> None:
+        """A program may register arena's library itself, and twice is an error."""
+        is_ours = Path(path).name == ops.library_path().name
+        if not (is_ours and self.has_kernels):
+            super().register_custom_ops_library(path)
+        self.has_kernels |= is_ours
 
     def add_session_config_entry(self, key: str, value: str) -> None:
         super().add_session_config_entry(key, value)
@@ -67,8 +76,9 @@ def open_variant(
             options.graph_optimization_level = GraphOptimizationLevel.ORT_DISABLE_ALL
     else:
         path = path.with_name(note["portable"] or path.name)
-    if not providers and not options.has_providers():
-        providers = [CPU]
+    # Without the library, another provider gets the matrices through the model's own functions.
+    if note["kernels"] == "arena" and others <= {_RUNS_NO_NODE} and not options.has_providers():
+        options.register_custom_ops_library(str(ops.library_path()))
     session = onnxruntime.InferenceSession(path, options, providers or None)
     c_heap.trim()  # onnxruntime packs each of its own matrices once more, to find it by its hash.
     return session
