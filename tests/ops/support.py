@@ -1,3 +1,5 @@
+import os
+
 import ml_dtypes
 import numpy as np
 import onnx
@@ -11,6 +13,7 @@ from arena._targets.onnxruntime.ops.lowering import lower
 from arena.onnx.options import Options
 from arena.onnx.pipeline import transform_file
 
+LIBRARY = os.environ.get("ARENA_TEST_OPS_LIBRARY", str(library_path()))
 BFLOAT16 = ml_dtypes.bfloat16
 UNOPTIMISED = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
 OPTIMISED = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_ALL
@@ -44,8 +47,9 @@ def session(model, *, library=True, level=OPTIMISED, threads=1):
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level, options.intra_op_num_threads = level, threads
     options.log_severity_level = 4
+    options.enable_cpu_mem_arena = False  # So that a sanitizer sees where each tensor ends.
     if library:
-        options.register_custom_ops_library(str(library_path()))
+        options.register_custom_ops_library(LIBRARY)
     return onnxruntime.InferenceSession(model.SerializeToString(), options, enable_fallback=False)
 
 
