@@ -14,7 +14,7 @@ from pathlib import Path
 
 from benchmarks import models
 
-_COMMON = "-DGGML_OPENMP=OFF -DLLAVA_BUILD=OFF -DLLAMA_BUILD_COMMON=OFF"
+_COMMON = "-DGGML_OPENMP=OFF -DLLAVA_BUILD=OFF"
 _AVX2 = ("SSE42", "AVX", "AVX2", "BMI2", "FMA", "F16C")
 BUILDS = {
     "native": "-DGGML_NATIVE=ON",
@@ -42,6 +42,9 @@ def _compile(home, build):
             [archive] = Path(scratch).glob("*.tar.gz")
             shutil.unpack_archive(archive, scratch, filter="data")
             Path(scratch, archive.name.removesuffix(".tar.gz")).rename(home / "sources")
+        # The package insists on the library of llama.cpp's programs, which takes longest of all.
+        recipe = home / "sources" / "CMakeLists.txt"
+        recipe.write_text(recipe.read_text().replace("BUILD_COMMON ON", "BUILD_COMMON OFF"))
         draft, flags = Path(scratch, build), f"{_COMMON} {BUILDS[build]}"
         objects = f"--config-settings=build-dir={home / 'objects'}"
         _pip("install", objects, "--target", draft, home / "sources", CMAKE_ARGS=flags)

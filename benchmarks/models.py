@@ -6,6 +6,7 @@ exports torch and transformers, and the fused LLM onnxruntime-genai.
 """
 
 import fcntl
+import json
 import os
 import shutil
 import subprocess
@@ -108,10 +109,57 @@ def _export_llm(target, **smaller):
     )
 
 
+def checkpoint(name):
+    """The folder with the configuration and the safetensors of one of `FUSED`."""
+    return path(name).with_name("checkpoint") if FUSED[name] is None else _snapshot(FUSED[name])
+
+
+def _snapshot(repository):
+    from huggingface_hub import hf_hub_download
+
+    names = "config.json", "tokenizer.json", "tokenizer_config.json", "model.safetensors"
+    [folder] = {Path(hf_hub_download(repository, name)).parent for name in names}
+    return folder
+
+
+def _make_up_checkpoint(folder):
+    """Like SmolLM2 with 1.07 billion random weights, which are 4 GiB as float32."""
+    import ml_dtypes
+    import numpy as np
+    from safetensors.numpy import save_file
+
+    shutil.copytree(_snapshot(LLM), folder, ignore=shutil.ignore_patterns("*.safetensors"))
+    width, inner, layers = 2048, 5632, 22
+    config = json.loads((folder / "config.json").read_text())
+    config |= {"hidden_size": width, "intermediate_size": inner, "num_hidden_layers": layers}
+    config |= {"num_attention_heads": 32, "num_key_value_heads": 4}
+    (folder / "config.json").write_text(json.dumps(config))
+
+    layer = {"input_layernorm": (width,), "post_attention_layernorm": (width,)}
+    layer |= {f"self_attn.{name}_proj": (width, width) for name in "qo"}
+    layer |= {f"self_attn.{name}_proj": (width // 8, width) for name in "kv"}
+    layer |= {f"mlp.{name}_proj": (inner, width) for name in ("gate", "up")}
+    layer |= {"mlp.down_proj": (width, inner)}
+    shapes = {"embed_tokens": (config["vocab_size"], width), "norm": (width,)}
+    shapes |= {f"layers.{n}.{name}": layer[name] for n in range(layers) for name in layer}
+    # Each tensor starts at its own place in one pool, so no two are equal.
+    pool = np.random.default_rng(0).standard_normal(config["vocab_size"] * width, "f4")
+    pool = (pool / 50).astype(ml_dtypes.bfloat16)
+    tensors = {
+        f"model.{name}.weight": pool[start:][: np.prod(shape)].reshape(shape)
+        for start, (name, shape) in enumerate(shapes.items())
+    }
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+
+
 def _build_fused(repository, target):
     """With `GroupQueryAttention`, and logits for the last token alone, by onnxruntime-genai."""
+    source = ["-m", repository]
+    if repository is None:
+        source = ["-i", target.with_name("checkpoint")]
+        _make_up_checkpoint(source[1])
     with tempfile.TemporaryDirectory() as scratch:
-        command = [sys.executable, "-m", "onnxruntime_genai.models.builder", "-m", repository]
+        command = [sys.executable, "-m", "onnxruntime_genai.models.builder", *source]
         command += ["-o", target.parent, "-p", "fp32", "-e", "cpu", "-c", scratch]
         command += ["--extra_options", "hf_token=false", "prune_lm_head=true"]
         subprocess.run(command, check=True)
@@ -125,6 +173,7 @@ def _with_external_data(name, target):
 
 
 LLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+FUSED = {"llm-fused": LLM, "llm-wide": "HuggingFaceTB/SmolLM2-360M-Instruct", "llm-4gib": None}
 _TINY = {"num_hidden_layers": 2, "hidden_size": 128, "intermediate_size": 256, "vocab_size": 1024}
 _TINY |= {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 32}
 _IMAGE = ("pixel_values",)
@@ -146,7 +195,7 @@ _RECIPES = {
     ),
     "dinov2": partial(_transformer, "facebook/dinov2-small", _IMAGE, dynamo=True),
     "llm": _export_llm,
-    "llm-fused": partial(_build_fused, LLM),
+    **{name: partial(_build_fused, repository) for name, repository in FUSED.items()},
     "llm-tiny": partial(_export_llm, **_TINY),
 }
 NAMES = tuple(_RECIPES)
