@@ -34,6 +34,7 @@ def add_parser(commands: Commands) -> None:
     add("--limit", metavar="SIZE", help="the most that the store may hold, such as 2GiB")
     add("--name", help="keep the variant under this name, safe from gc")
     add("--budget", metavar="SIZE", help="the most memory for computing weights, such as 128MiB")
+    add("--adapters", metavar="FOLDER", nargs="+", action="extend", help="leave slots for these")
     add("--target", choices=("onnxruntime", "iree"), default="onnxruntime", help="the runtime")
     add("--kernels", choices=("arena", "onnxruntime"), help="who multiplies by the matrices")
     add("--json", action="store_true", help="also say whether it was a hit, and what was done")
@@ -44,7 +45,9 @@ def run(args: argparse.Namespace) -> None:
     start = time.perf_counter()
     from arena.jit import Loader, NotStoredWarning, default_folder
 
-    options = _variant.options_of(args) | {"target": args.target, "kernels": args.kernels}
+    options = _variant.options_of(args) | {
+        name: getattr(args, name) for name in ("adapters", "target", "kernels")
+    }
     store = (
         args.store
         if args.limit is None

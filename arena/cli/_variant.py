@@ -18,6 +18,7 @@ def add_options(parser: argparse.ArgumentParser, skipped: str = "weights not to 
     add("--dim", metavar="NAME=N", type=_dims, **repeated, help="fix a named dimension")
     add("--shape", metavar="INPUT=N,...", type=_shape, **repeated, help="fix an input's shape")
     add("--adapter", metavar="FOLDER", action="append", help="merge a LoRA that PEFT saved")
+    add("--adapter-root", metavar="PATH", help="the exported module, such as model.encoder")
     add("--bits", type=int, choices=(4, 8), help="quantise matrices and tables")
     add("--samples", metavar="NPZ", help="real inputs, to round better and to measure the error")
     add("--tolerance", metavar="ERROR", type=_share, help="the most error, such as 0.05 or 5%%")
@@ -33,6 +34,7 @@ def options_of(args: argparse.Namespace) -> dict[str, Any]:
         "dims": _once("--dim", args.dim),
         "shapes": _once("--shape", args.shape),
         "adapter": adapter,
+        "adapter_root": args.adapter_root,
         "bits": args.bits,
         "skip": args.skip,
         "samples": args.samples,

@@ -55,6 +55,7 @@ class Compilation:
         return claim.entry
 
     def _build(self, request: Request, key: Key, claim: Claim) -> dict[str, Any]:
+        from arena.onnx.adapters.table import METADATA_KEY
         from arena.onnx.pipeline import transform_file
 
         target = request.target
@@ -83,8 +84,10 @@ class Compilation:
             with_open_shapes=unshaped if has_shapes else None,
         )
         lacked_memory = any(left.reason == "memory" for left in variant.report.left)
+        metadata = {entry.key: entry.value for entry in variant.proto.metadata_props}
         return {
             **target.build(job),
+            "adapters": metadata.get(METADATA_KEY),
             "target": request.target_name,
             "label": _log.label(request, key),
             "parts": key.parts,
@@ -100,11 +103,12 @@ class Compilation:
         from arena.jit._calibration import StoredCalibration
         from arena.onnx.pipeline import transform_file
 
-        floats = dataclasses.replace(options, quantization=None)
+        floats = dataclasses.replace(options, quantization=None, slots=[])
+        unused = "dims", "shapes", "adapters", *(() if options.adapter else ["adapter_root"])
         arguments = self.ctx, request.path, floats, policy
         return StoredCalibration(
             *(self.ctx, self.entries, self.keys, self.hold, claim),
-            key=key.digest("calibration", without=("dims", "shapes")),
+            key=key.digest("calibration", without=unused),
             settings=options.quantization,
             target=request.target,
             read_model=lambda: transform_file(*arguments, memo=self._remembered).model,

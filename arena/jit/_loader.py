@@ -84,6 +84,8 @@ class Loader:
         shapes: Mapping[str, Iterable[int]] | None = None,
         values: Mapping[str, ArrayLike] | None = None,
         adapter: StrPath | None = None,
+        adapters: Iterable[StrPath] = (),
+        adapter_root: str | None = None,
         bits: int | None = None,
         skip: Iterable[str] = (),
         samples: SamplesLike | None = None,
@@ -99,7 +101,8 @@ class Loader:
         The options are those of `arena.onnx.merge_adapter`, `specialize` and `quantize`, which are
         applied in that order. `target` is "onnxruntime" or "iree". Under the first, `kernels` says
         who multiplies by the matrices: "arena" or "onnxruntime". `name` keeps the variant in the
-        store, for `open`.
+        store, for `open`. `adapters` leaves a slot at each module that they touch, for
+        `Variant.adapter`.
 
         Only the weights that the store lacks are computed, one at a time. A hit reads no weight and
         no graph. If the store cannot take the variant, it goes to a temporary folder, with a
@@ -109,6 +112,8 @@ class Loader:
             raise TypeError(f"name must be a str, not {type(name).__name__}")
         options = Options.of(
             adapter=adapter,
+            adapters=adapters,
+            adapter_root=adapter_root,
             dims=dims,
             shapes=shapes,
             values=values,

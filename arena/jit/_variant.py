@@ -6,12 +6,16 @@ import dataclasses
 import functools
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, Protocol, final
+from typing import TYPE_CHECKING, Any, Protocol, final
 
+from arena._host.files import StrPath
 from arena._targets import Configure, Note, target_named
 from arena.onnx.report import VariantReport
 from arena.store import Store
 from arena.store.entries import Entries, Entry, Hold, entries_of
+
+if TYPE_CHECKING:
+    from arena.jit._adapters import Slots
 
 
 class Files(Protocol):
@@ -62,6 +66,28 @@ class Variant:
         session = target_named(note["target"]).open(self.path, note, providers, configure)
         session._arena_files = self._files
         return session
+
+    def adapter(self, folder: StrPath, scale: float = 1.0) -> Any:
+        """An `onnxruntime.RunOptions` that applies a PEFT adapter to the runs that it is passed to.
+
+        Any adapter will do if its modules have slots, and others raise ValueError. It is converted
+        once, and then mapped from the store, where it stays at least while the options live.
+        """
+        return self._slots.take_up(folder, scale)
+
+    def save_adapter(self, folder: StrPath, path: StrPath, scale: float = 1.0) -> None:
+        """Write a PEFT adapter as an `.onnx_adapter` file, for onnxruntime in any language."""
+        self._slots.write(folder, path, scale)
+
+    @functools.cached_property
+    def _slots(self) -> Slots:
+        from arena.jit._adapters import Slots
+
+        files = self._files
+        return Slots(files.path, files.note, files.entries if isinstance(files, InStore) else None)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"_files": self._files, "_cached": self._cached}
 
     def __repr__(self) -> str:
         return f"<Variant {str(self.path)!r}>"

@@ -8,7 +8,7 @@ import operator
 import os
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 from blake3 import blake3
@@ -17,6 +17,9 @@ from numpy.typing import ArrayLike, NDArray
 from arena import FormatError
 from arena._host.files import StrPath
 from arena.onnx.quantization import SamplesLike, Settings
+
+if TYPE_CHECKING:
+    from arena.onnx.adapters.peft import Need
 
 _Checked = TypeVar("_Checked")
 
@@ -33,6 +36,8 @@ class Options:
     """Make one with `of`. The mappings are sorted by name."""
 
     adapter: Path | None
+    slots: list[Need]
+    adapter_root: str | None
     dims: dict[str, int]
     shapes: dict[str, tuple[int, ...]]
     values: dict[str, NDArray[Any]]
@@ -43,6 +48,8 @@ class Options:
         cls,
         *,
         adapter: StrPath | None = None,
+        adapters: Iterable[StrPath] = (),
+        adapter_root: str | None = None,
         dims: Mapping[str, int] | None = None,
         shapes: Mapping[str, Iterable[int]] | None = None,
         values: Mapping[str, ArrayLike] | None = None,
@@ -58,8 +65,15 @@ class Options:
             quantization = settings.without_inputs(fixed)
         elif skip or samples is not None or tolerance is not None:
             raise ValueError("skip, samples and tolerance are for quantisation, and need bits")
+        if not isinstance(adapter_root, str | None):
+            raise TypeError(f"adapter_root must be a module's path, not {adapter_root!r}")
+        slots = _slots(adapters)
+        if adapter_root is not None and adapter is None and not slots:
+            raise ValueError("adapter_root is a path in an adapter, and needs adapter or adapters")
         return cls(
             None if adapter is None else _folder(adapter),
+            slots,
+            adapter_root,
             _by_name("dims", dims, _length),
             _by_name("shapes", shapes, _shape),
             fixed,
@@ -72,7 +86,10 @@ class Options:
 
     def described(self) -> dict[str, str]:
         """The options that were given, as text that is equal for equal ones. Files are apart."""
+        slots = blake3(repr(self.slots).encode()).hexdigest()[:32]
         texts = {
+            "adapters": f"{len(self.slots)} slots ({slots})" if self.slots else "",
+            "adapter_root": "" if self.adapter_root is None else repr(self.adapter_root),
             "dims": _listed(self.dims),
             "shapes": _listed({name: list(shape) for name, shape in self.shapes.items()}),
             "values": _listed({name: _described(array) for name, array in self.values.items()}),
@@ -123,6 +140,14 @@ def some_of(names: Iterable[str]) -> str:
     distinct = [*map(repr, dict.fromkeys(names))]
     rest = len(distinct) - _NAMES_SHOWN
     return (", ".join(distinct[:_NAMES_SHOWN]) or "none") + f" and {rest:,} more" * (rest > 0)
+
+
+def _slots(adapters: Iterable[StrPath] | None) -> list[Need]:
+    if not adapters:
+        return []
+    from arena.onnx.adapters import wanted_slots
+
+    return wanted_slots([adapters] if isinstance(adapters, str | os.PathLike) else adapters)
 
 
 def _folder(path: StrPath) -> Path:

@@ -89,6 +89,10 @@ def transform(
 
         feeds_for(program, options.quantization, options.values)  # Refuse before any work.
     set_weights(program, options, memo)
+    if options.slots:
+        from arena.onnx.adapters.slots import add_slots
+
+        add_slots(program, options.slots, options.adapter_root, memo)
     if options.fixes_inputs:
         from arena.onnx._transforms.specialize import specialize_program
 
@@ -110,6 +114,6 @@ def transform(
 def set_weights(program: Program, options: Options, memo: Memo = read) -> None:
     """The passes that are meant to change what the model computes."""
     if options.adapter:
-        from arena.onnx._transforms.adapter import merge_program
+        from arena.onnx.adapters.merge import merge_program
 
-        merge_program(program, options.adapter, memo=memo)
+        merge_program(program, options.adapter, memo=memo, root=options.adapter_root)

@@ -35,6 +35,8 @@ class Iree:
     def adjust(self, options: Options, policy: FoldPolicy) -> tuple[Options, FoldPolicy]:
         if options.quantization:
             raise ValueError(f"IREE cannot run the nodes that `bits` writes: {_WAY_OUT}")
+        if options.slots:
+            raise ValueError("IREE takes no adapter at run time: merge one, with `adapter`")
         return options, policy
 
     def lower(self, program: Program, memo: Memo) -> None:
