@@ -18,7 +18,7 @@ N = TypeVar("N", bound=Hashable)
 V = TypeVar("V", bound=Hashable)
 
 
-class Step(NamedTuple, Generic[V]):
+class Candidate(NamedTuple, Generic[V]):
     """What a node reads and gives. `name` is its operator, as a policy spells it."""
 
     name: str
@@ -56,7 +56,7 @@ def groups(nodes: Sequence[N], links: Callable[[N], Iterable[Hashable]]) -> list
 
 
 def select(
-    steps: Mapping[N, Step[V]],
+    steps: Mapping[N, Candidate[V]],
     *,
     sizes: Mapping[V, int],
     wanted: Iterable[V],
@@ -115,7 +115,7 @@ def select(
     return Selection(stored, left, growth)
 
 
-def ancestors(steps: Mapping[N, Step[V]], values: Iterable[V]) -> list[N]:
+def ancestors(steps: Mapping[N, Candidate[V]], values: Iterable[V]) -> list[N]:
     """The nodes that it takes to compute `values`, in running order."""
     needed, found = set(values), []
     for node, step in reversed(list(steps.items())):
@@ -126,7 +126,7 @@ def ancestors(steps: Mapping[N, Step[V]], values: Iterable[V]) -> list[N]:
 
 
 def _blame(
-    steps: Collection[Step[V]], sizes: Mapping[V, int], freed: Collection[V]
+    steps: Collection[Candidate[V]], sizes: Mapping[V, int], freed: Collection[V]
 ) -> dict[V, float]:
     """By how much each result outweighs its share of the constants that would go."""
     readers = Counter(value for step in steps for value in step.reads)
@@ -137,7 +137,7 @@ def _blame(
     return {value: sizes[value] - part for value, part in share.items()}
 
 
-def _unknown(steps: Mapping[N, Step[V]], barred: Collection[N]) -> set[V]:
+def _unknown(steps: Mapping[N, Candidate[V]], barred: Collection[N]) -> set[V]:
     unknown: set[V] = set()
     for node, step in steps.items():
         if node in barred or not unknown.isdisjoint(step.reads):

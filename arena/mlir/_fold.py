@@ -10,7 +10,7 @@ from collections.abc import Hashable, Iterable
 from arena import Blob, BudgetExceededError, Context
 from arena._host.files import Progress
 from arena._host.folding import FoldPolicy, FoldReport, Judge, Left, Refusal
-from arena._host.selection import Selection, Step, groups, select
+from arena._host.selection import Candidate, Selection, groups, select
 from arena._host.transaction import transaction
 from arena.mlir._bindings import Attribute, Module, Operation, nested_operations, operation_of
 from arena.mlir._constants import LARGE_BYTES, dense, resource
@@ -137,7 +137,7 @@ class _Folding:
             if operand.constant
         }
         return select(
-            {node: Step(node.name, list(map(_value, reads[node])), [node]) for node in nodes},
+            {node: Candidate(node.name, list(map(_value, reads[node])), [node]) for node in nodes},
             sizes=roots | {node: node.layout.nbytes for node in nodes},
             wanted=[node for node in nodes if self._readers[node] > inner[node]],
             freed=[root for root in roots if self._readers[root] == inner[root]],

@@ -3,11 +3,11 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from arena._host.selection import Step, ancestors, groups, select
+from arena._host.selection import Candidate, ancestors, groups, select
 
 
 def steps_of(**reads):
-    return {name: Step(name, operands, name) for name, operands in reads.items()}
+    return {name: Candidate(name, operands, name) for name, operands in reads.items()}
 
 
 def choose(steps, wanted, freed="w", allowed=0, forced=(), barred=(), unstorable=(), **sizes):
@@ -46,7 +46,7 @@ def test_what_stays_has_its_operands_and_the_growth_is_true(data):
     sizes, steps = {"v": 8, "w": 16}, {}
     for name in "abcdefgh":
         reads = data.draw(st.lists(st.sampled_from(list(sizes)), min_size=1, max_size=3))
-        steps[name], sizes[name] = Step(name, reads, name), data.draw(st.integers(1, 40))
+        steps[name], sizes[name] = Candidate(name, reads, name), data.draw(st.integers(1, 40))
     wanted, barred = (data.draw(st.lists(st.sampled_from(list(steps)), max_size=3)) for _ in "12")
     allowed = data.draw(st.integers(0, 30))
     stored, left, growth = choose(steps, wanted, "vw", allowed, barred=barred, **sizes)

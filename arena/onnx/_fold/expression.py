@@ -24,7 +24,7 @@ from arena._graph.data import (
 from arena._graph.ir import TINY, Body, Op, Value
 from arena._host import c_heap
 from arena._host.folding import Refusal
-from arena._host.selection import Selection, Step, ancestors, groups, select
+from arena._host.selection import Candidate, Selection, ancestors, groups, select
 from arena.onnx._fold import layout
 from arena.onnx._fold.evaluate import NON_FINITE, Evaluator
 from arena.onnx._fold.opsets import can_hold
@@ -55,7 +55,7 @@ class Expression:
     def __init__(self, ops: list[Op], evaluate: Evaluator, advance: Callable[[], None]) -> None:
         self._evaluate, self._advance = evaluate, advance
         self._judge, self._ctx = evaluate.judge, evaluate.ctx
-        self._steps = {op: Step(op.type, op.reads, op.results) for op in ops}
+        self._steps = {op: Candidate(op.type, op.reads, op.results) for op in ops}
         reads = Counter(value for step in self._steps.values() for value in step.reads)
         self._results = [value for step in self._steps.values() for value in step.results]
         self._roots = [value for value in reads if value.data is not None]
