@@ -8,7 +8,6 @@ import shlex
 import stat
 from collections.abc import Container
 from contextlib import suppress
-from pathlib import Path
 
 
 def require_private(path: str, status: os.stat_result) -> None:
@@ -35,9 +34,9 @@ def require_private_parents(path: str) -> None:
     for folder in ("/", "."):
         with suppress(OSError):
             owners.add(os.stat(folder).st_uid)
-    for parent in map(str, Path(path).parents):
+    while path != (path := os.path.dirname(path)):
         with suppress(FileNotFoundError):
-            _require_private_parent(parent, os.stat(parent), owners)
+            _require_private_parent(path, os.stat(path), owners)
 
 
 def _require_private_parent(path: str, status: os.stat_result, owners: Container[int]) -> None:

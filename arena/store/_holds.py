@@ -66,7 +66,8 @@ class _Table:
         self._write(first, b"".join(pin.digest for pin in pins))
 
     def erase_ended(self) -> None:
-        ended = list(self._ended)
+        if not (ended := list(self._ended)):
+            return
         slots = sorted(filter(None, map(self._slots.get, ended)))
         for _, run in itertools.groupby(enumerate(slots), lambda pair: pair[1] - pair[0]):
             neighbours = [slot for _, slot in run]

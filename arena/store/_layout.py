@@ -45,14 +45,14 @@ def prepare(path: str, create: bool) -> None:
     if not formats and not lost_its_marker and status.st_uid == os.geteuid():
         with suppress(OSError):
             os.chmod(path, stat.S_IMODE(status.st_mode) & ~0o077)
-    for part in (path, *(os.path.join(path, name) for name in present & _GUARDED)):
+    for part in (path, *(f"{path}/{name}" for name in present & _GUARDED)):
         require_private(part, os.lstat(part))
     if not formats:
         Path(path, MARKER).touch(0o600)
         sync(path)  # Or a power cut could leave the rest without it, as a foreign folder.
     readable = os.stat(path).st_mode & 0o055
     for name in FOLDERS:
-        part = os.path.join(path, name)
+        part = f"{path}/{name}"
         if name not in present:
             # Archives and git drop empty folders, and a reader needs none of them.
             with suppress(OSError):

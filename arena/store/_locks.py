@@ -14,7 +14,7 @@ from arena._host.ownership import Descriptor
 no_fork = threading.RLock()
 """While a thread has this, no other forks. It also lets one thread at a time lock a store."""
 
-_locked = weakref.WeakValueDictionary[str, Descriptor]()
+_locked: dict[str, weakref.ref[Descriptor]] = {}
 _of_workspaces = set[weakref.ref[Descriptor]]()
 
 
@@ -25,16 +25,16 @@ def locked(folder: str, marker: str) -> Iterator[None]:
     NFS keeps a folder's lock to one machine, so the marker is locked too.
     """
     with no_fork, Descriptor(folder, os.O_RDONLY | os.O_DIRECTORY) as descriptor:
-        if folder in _locked:  # To wait would be to wait for oneself.
+        if folder in _locked and _locked[folder]():  # To wait would be to wait for oneself.
             raise RuntimeError(
                 f"a signal handler or a finalizer used the store {folder} amid another call on it"
             )
         shared = None
         try:
-            _locked[folder] = descriptor
+            _locked[folder] = weakref.ref(descriptor)
             fcntl.flock(descriptor.number, fcntl.LOCK_EX)
             with suppress(FileNotFoundError):
-                shared, kind = ownership.open_lock(os.path.join(folder, marker))
+                shared, kind = ownership.open_lock(f"{folder}/{marker}")
                 fcntl.flock(shared.number, kind)
             yield
         finally:

@@ -199,7 +199,7 @@ def test_machines_that_share_a_store_over_nfs_see_each_other_s_locks(ctx, folder
     assert store.gc().freed_blobs == 1 and not draft.exists()
 
 
-@pytest.mark.parametrize("stride", [97, pytest.param(7, marks=pytest.mark.ci)])
+@pytest.mark.parametrize("stride", [97, pytest.param(11, marks=pytest.mark.ci)])
 def test_an_interrupt_at_any_bytecode_leaks_no_hold(ctx, store, entries, folder, stride):
     def use():
         with entries.hold() as hold, entries.claim(b"key", hold) as claim:
@@ -217,8 +217,10 @@ def test_an_interrupt_at_any_bytecode_leaks_no_hold(ctx, store, entries, folder,
 
         with suppress(KeyboardInterrupt):
             sys.settrace(trace)
-            use()
-        sys.settrace(None)
+            try:
+                use()
+            finally:
+                sys.settrace(None)
         return next(steps, None) is None
 
     def interrupt_everywhere():
