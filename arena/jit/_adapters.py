@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import functools
+import os
 import shutil
-import tempfile
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+import weakref
+from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from arena import BudgetExceededError, Context
 from arena._host.files import StrPath, protect_inputs, replacing
@@ -26,7 +26,7 @@ _CONVERSION = "1"  # Part of each key: change it when an adapter's file would co
 
 
 class Slots:
-    """Those of the variant at `path`. With no store, an adapter lies in a temporary file."""
+    """Those of the variant at `path`. With no store, an adapter lies in this process's memory."""
 
     def __init__(self, path: Path, note: Note, entries: Entries | None) -> None:
         if not note.get("adapters"):
@@ -43,24 +43,25 @@ class Slots:
             # If the fault is the adapter's, the next attempt raises it again.
             with suppress(OSError, BudgetExceededError):
                 return self._from_store(self._entries, files, scale)
-        with self._temporary(files, scale) as path:
-            return adapters.AdapterOptions(path)
+        path, file = self._temporary(files, scale)
+        options = adapters.AdapterOptions(path, file)
+        weakref.finalize(options, file.close)
+        return options
 
     def write(self, folder: StrPath, target: StrPath, scale: float) -> None:
         files, scale = adapter_files(folder), checked_scale(scale)
         protect_inputs([target], files)
-        with (
-            self._temporary(files, scale) as path,
-            path.open("rb") as source,
-            replacing(target) as (draft,),
-        ):
+        path, file = self._temporary(files, scale)
+        with file, path.open("rb") as source, replacing(target) as (draft,):
             shutil.copyfileobj(source, draft)
 
-    @contextmanager
-    def _temporary(self, files: list[Path], scale: float) -> Iterator[Path]:
-        with tempfile.TemporaryDirectory(prefix="arena-") as scratch:
-            self._convert(files, scale, path := Path(scratch, "adapter"))
-            yield path
+    def _temporary(self, files: list[Path], scale: float) -> tuple[Path, BinaryIO]:
+        """A file in memory, since a device may have no folder to write to."""
+        with ExitStack() as on_failure:
+            file = on_failure.enter_context(open(os.memfd_create("adapter"), "rb", 0))
+            self._convert(files, scale, path := Path(f"/proc/self/fd/{file.fileno()}"))
+            on_failure.pop_all()
+        return path, file
 
     def _from_store(self, entries: Entries, files: list[Path], scale: float) -> Any:
         with ExitStack() as on_failure:

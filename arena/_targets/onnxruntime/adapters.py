@@ -6,6 +6,7 @@ import errno
 import os
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import onnxruntime
 
@@ -13,22 +14,60 @@ from arena.onnx.adapters.table import Array
 
 
 class AdapterOptions(onnxruntime.RunOptions):  # type: ignore[misc]
-    """Applies an adapter to the runs that it is passed to. Threads may share one."""
+    """Applies an adapter to the runs that it is passed to. Threads may share one.
 
-    def __init__(self, path: Path, holder: object = None) -> None:
+    `holder` keeps the file at `path` there for as long as it lives.
+    """
+
+    def __init__(self, path: Path, holder: object) -> None:
         super().__init__()
-        # onnxruntime keeps only a pointer to the adapter, which maps the file.
-        self._adapter, self._holder = onnxruntime.LoraAdapter(), holder
-        self._adapter.Load(os.fspath(path))
+        self._path, self._holder = os.fspath(path), holder
+        self._adapter = onnxruntime.LoraAdapter()  # The options keep only a pointer to it.
+        self._adapter.Load(self._path)
         self.add_active_adapter(self._adapter)
+
+    def inputs(self) -> dict[str, onnxruntime.OrtValue]:
+        """A private copy of the adapter's tensors by their inputs' names, for an I/O binding."""
+        stored = onnxruntime.AdapterFormat.read_adapter(self._path)
+        values = stored.get_parameters().items()
+        return {name: _value_of(value.numpy().copy()) for name, value in values}
+
+
+class SessionWithSlots(onnxruntime.InferenceSession):  # type: ignore[misc]
+    """Refuses an adapter in the calls where onnxruntime would run the base model instead."""
+
+    def run_with_iobinding(self, iobinding: Any, run_options: Any = None) -> None:
+        _refuse(run_options, "run_with_iobinding")
+        super().run_with_iobinding(iobinding, run_options)
+
+    def run_with_ortvaluevector(self, run_options: Any, *args: Any, **kwargs: Any) -> None:
+        _refuse(run_options, "run_with_ortvaluevector")
+        super().run_with_ortvaluevector(run_options, *args, **kwargs)
+
+    def run_async(
+        self, output_names: Any, input_feed: Any, callback: Any, user_data: Any, run_options: Any = None
+    ) -> Any:
+        _refuse(run_options, "run_async")
+        return super().run_async(output_names, input_feed, callback, user_data, run_options)
 
 
 def write(feeds: Mapping[str, Array], path: Path) -> None:
-    values = {name: onnxruntime.OrtValue.ortvalue_from_numpy(x) for name, x in feeds.items()}
     file = onnxruntime.AdapterFormat()
-    file.set_parameters(values)
+    file.set_parameters({name: _value_of(array) for name, array in feeds.items()})
     try:
         file.export_adapter(os.fspath(path))
         onnxruntime.LoraAdapter().Load(os.fspath(path))  # A full disk cuts the file in silence.
     except RuntimeError as error:
         raise OSError(errno.EIO, f"the adapter could not be written: {error}", path) from None
+
+
+def _value_of(array: Array) -> onnxruntime.OrtValue:
+    return onnxruntime.OrtValue.ortvalue_from_numpy(array)
+
+
+def _refuse(options: Any, call: str) -> None:
+    if isinstance(options, AdapterOptions):
+        raise ValueError(
+            f"onnxruntime ignores an adapter in {call}. Use run, or pass the tensors of the "
+            "options' inputs() as further inputs."
+        )
