@@ -117,7 +117,9 @@ def test_a_saved_head_replaces_the_bases_for_its_runs_alone(loader, model, lora,
     deltas = write_adapter(lora, Q, extra={"head.weight": head}, modules_to_save=["head"])
     variant = loader.compile(model, adapters=[lora], kernels=kernels)
     session = variant.session()
-    assert distance(session.run(None, X, variant.adapter(lora))[0], computed(deltas, head=head)) < 1e-5
+    assert (
+        distance(session.run(None, X, variant.adapter(lora))[0], computed(deltas, head=head)) < 1e-5
+    )
     assert distance(session.run(None, X)[0], computed()) < 1e-5
 
 
@@ -130,7 +132,9 @@ def test_a_saved_head_replaces_the_bases_for_its_runs_alone(loader, model, lora,
         (Q, {"extra": {"q.bias": np.full(SIDE, np.nan)}}, arena.FormatError, "NaN"),
     ],
 )
-def test_an_adapter_that_cannot_be_served_says_why(loader, model, lora, shapes, options, error, cause):
+def test_an_adapter_that_cannot_be_served_says_why(
+    loader, model, lora, shapes, options, error, cause
+):
     variant = loader.compile(model, adapters=[lora])
     write_adapter(lora.with_name("other"), shapes, **options)
     with pytest.raises(error, match=cause):
@@ -255,7 +259,9 @@ def test_q_and_v_are_found_in_a_joined_matrix(loader, tmp_path, lora, kernels, i
 
     spans = {"q_proj": slice(0, 4 * width), "v_proj": slice(6 * width, None)}
     spans = {f"model.layers.0.self_attn.{name}": span for name, span in spans.items()}
-    shapes = {name: (*joined[spans[name]].shape, rank) for name, rank in zip(spans, (4, 2), strict=True)}
+    shapes = {
+        name: (*joined[spans[name]].shape, rank) for name, rank in zip(spans, (4, 2), strict=True)
+    }
     extra = {f"{name}.lora_magnitude_vector": np.ones(shapes[name][0], "f4") for name in spans}
     settings = {"extra": extra, "use_dora": True} if is_dora else {}
     patterns = {"rank_pattern": {"v_proj": 2}, "alpha_pattern": {"v_proj": 2}}

@@ -9,8 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import onnxruntime
-
-from arena.onnx.adapters.table import Array
+from numpy.typing import NDArray
 
 
 class AdapterOptions(onnxruntime.RunOptions):  # type: ignore[misc]
@@ -45,13 +44,18 @@ class SessionWithSlots(onnxruntime.InferenceSession):  # type: ignore[misc]
         super().run_with_ortvaluevector(run_options, *args, **kwargs)
 
     def run_async(
-        self, output_names: Any, input_feed: Any, callback: Any, user_data: Any, run_options: Any = None
+        self,
+        output_names: Any,
+        input_feed: Any,
+        callback: Any,
+        user_data: Any,
+        run_options: Any = None,
     ) -> Any:
         _refuse(run_options, "run_async")
         return super().run_async(output_names, input_feed, callback, user_data, run_options)
 
 
-def write(feeds: Mapping[str, Array], path: Path) -> None:
+def write(feeds: Mapping[str, NDArray[Any]], path: Path) -> None:
     file = onnxruntime.AdapterFormat()
     file.set_parameters({name: _value_of(array) for name, array in feeds.items()})
     try:
@@ -61,7 +65,7 @@ def write(feeds: Mapping[str, Array], path: Path) -> None:
         raise OSError(errno.EIO, f"the adapter could not be written: {error}", path) from None
 
 
-def _value_of(array: Array) -> onnxruntime.OrtValue:
+def _value_of(array: NDArray[Any]) -> onnxruntime.OrtValue:
     return onnxruntime.OrtValue.ortvalue_from_numpy(array)
 
 

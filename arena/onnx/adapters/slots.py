@@ -78,7 +78,7 @@ class _Slotter:
         for is_tied in True, False:  # A module's own tensor comes later, and so wins.
             for need, place in saved.items():
                 layers, entry = place.tied if is_tied else place.layers, self._table.saved[need]
-                entry.inputs.extend(self._replace_weight(need, layers, is_tied))
+                entry.inputs.extend(self._replace_weight(need, layers))
                 for layer in filter(slot_of.__contains__, layers):
                     entry.slots[slot_of[layer]] = _is_turned(layer), is_tied
         shifted = {need.name for need in deltas if need.kind == "shift"}
@@ -130,11 +130,11 @@ class _Slotter:
                 self._rewriter.redirect(each, self._input(inputs[-1].name, default, default.shape))
         for layer in place.unbiased:
             zeros = np.zeros(need.shape, layer.weight.dtype.numpy())
-            inputs.append(Input(f"{need.name}.saved", zeros.dtype.name, "tensor"))
+            inputs.append(Input(f"{need.name}.{need.kind}", zeros.dtype.name, "tensor"))
             self._behind(layer).biases.append(self._input(inputs[-1].name, zeros, need.shape))
         return inputs
 
-    def _replace_weight(self, need: Need, layers: list[Layer], is_tied: bool) -> list[Input]:
+    def _replace_weight(self, need: Need, layers: list[Layer]) -> list[Input]:
         """`base(x) * keep + saved(x)`, so that the base's matrix remains a constant.
 
         By default the saved matrix is one row of zeros.
@@ -145,8 +145,8 @@ class _Slotter:
             is_table = layer.weight.kind == "table"
             width = layer.weight.rows.shape[0 if is_table else 1]
             takes = "tensor" if _is_turned(layer) == is_table else "transpose"
-            matrix = Input(f"{need.name}.{takes}_{dtype.name}", dtype.name, takes)
-            switch = f"{need.name}.keeps_{f'tied_{need.kind}' if is_tied else 'own'}_{dtype.name}"
+            matrix = Input(f"{need.name}.{need.kind}.{takes}.{dtype}", dtype.name, takes)
+            switch = f"{need.name}.{need.kind}.keep.{dtype}"
             inputs += matrix, Input(switch, dtype.name, "zero")
             rows = self._input(matrix.name, np.zeros((1, width), dtype), (None, width))
             keep = self._input(switch, np.ones(1, dtype), (1,))

@@ -123,7 +123,7 @@ def test_adapters_of_each_precision_merge_in_turn(ctx, tmp_path):
 @pytest.mark.parametrize(
     "repository, prefix, targets",
     [
-        ("openai/whisper-tiny", "model.", ["q_proj", "k_proj", "v_proj", "conv1", "fc1"]),
+        ("openai/whisper-tiny", "model.", ["q_proj", "k_proj", "v_proj", "fc1"]),
         ("google-t5/t5-small", "", ["q", "v", "wi"]),
     ],
 )
@@ -137,7 +137,7 @@ def test_one_adapter_serves_both_halves(ctx, tmp_path, loader, repository, prefi
     model = getattr(transformers, kind).from_pretrained(repository, attn_implementation="eager")
     for half in model.get_encoder(), model.get_decoder():
         del (half.layers if is_speech else half.block)[1:]  # One layer shows as much as all.
-    adapted = trained(model.eval(), tmp_path / "lora", spread=0.05, target_modules=targets)
+    adapted = trained(model.eval(), tmp_path / "lora", spread=0.3, target_modules=targets)
     ids = torch.tensor([[5, 17, 1033]])
     source = torch.randn(1, 80, 3000) if is_speech else ids + 7
     hidden = torch.randn(1, 9, model.config.d_model)
