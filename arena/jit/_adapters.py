@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import hashlib
 import os
 import shutil
 import weakref
@@ -10,12 +11,13 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from arena import BudgetExceededError, Context
+from blake3 import blake3
+
+from arena import BudgetExceededError, Context, FormatError
 from arena._host.files import StrPath, protect_inputs, replacing
 from arena._targets import Note
 from arena._targets.onnxruntime import adapters
 from arena._targets.onnxruntime.base_weights import BaseWeights
-from arena.jit._request import SourceChanged
 from arena.onnx.adapters import read_adapter
 from arena.onnx.adapters.peft import checked_scale, reads_the_base
 from arena.onnx.adapters.table import Table
@@ -71,7 +73,7 @@ class Slots:
                 if not claim.found:
                     self._convert(files, scale, claim.path)
                     if self._key(entries, files, scale) != key:
-                        raise SourceChanged(
+                        raise FormatError(
                             f"{files[0].parent} changed while it was read: take it up again"
                         )
                     claim.publish(None)
@@ -83,7 +85,9 @@ class Slots:
         """Variants with the same slots share the file, unless it depends on their weights."""
         config = files[0].read_bytes()
         base = self._portable.name if reads_the_base(config) else ""
-        tensors = entries.file_digest(files[1])
+        # For a file of this size, the store's way of remembering a digest costs more than hashing.
+        with files[1].open("rb", 0) as file:
+            tensors = hashlib.file_digest(file, blake3).digest()  # type: ignore[arg-type]
         return entries.digest(
             "adapter", _CONVERSION, self._text, base, config, tensors, repr(scale)
         )
