@@ -225,7 +225,6 @@ class _Analysis:
 
     def _length(self, size: Size, value: Value, axis: int) -> Size:
         """`size`, or a name for it if it has a bound of its own, needs one, or is unwieldy."""
-        size = self._alg.simplify(size)
         size = self._named_sizes.get(size, size)
         label = f"{value.name}[{axis}]"
         data = [symbol for symbol in unknowns(size) if symbol.from_data]

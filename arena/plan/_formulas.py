@@ -48,8 +48,8 @@ class Formulas(Algebra):
         self.unmeasured: set[Unknown] = set()
         self.known_factors: dict[Value, Shape] = {}
 
-    def length(self, number: Size) -> Size:
-        return self.maximum(number, 0)
+    def as_shape(self, numbers: Shape) -> Shape:
+        return tuple(self.maximum(number, 0) for number in numbers)
 
     def measured(self, *limit: Size) -> Size:
         symbol = _spans.unknown("", (0, _spans.largest(*limit) if limit else math.inf))

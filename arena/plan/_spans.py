@@ -44,7 +44,7 @@ class Unknown(sympy.Dummy):  # type: ignore[misc]
     depth: int  # of the definitions between it and its roots
 
     def _sympystr(self, _printer: object) -> str:
-        return self.label
+        return self.label  # sympy's documented hook for printing.
 
 
 def unknown(

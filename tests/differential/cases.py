@@ -10,7 +10,7 @@ import onnx
 from onnx import helper
 
 EXTREMES = (2**31 - 1, 2**31, -(2**31), 2**63 - 1, -(2**63), 2**63 - 2)
-# What models compute shapes with. These also get integers, whose values the folder follows.
+# What models compute shapes with. These also get integers, whose values a fold follows.
 _ON_LENGTHS = {"Add", "Cast", "Concat", "Div", "Gather", "Mul", "Reshape", "Slice", "Sub", "Where"}
 _ON_LENGTHS |= {"Squeeze", "Unsqueeze"}
 _LENGTHS = (0, *[1] * 5, *[2] * 5, *[3] * 4, 4, 4, 5, 6, 7)

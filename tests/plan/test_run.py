@@ -211,3 +211,37 @@ def test_lists_take_the_type_of_their_input_unless_that_changes_an_integer():
     for wrong in ([0.5], [2**32]):
         with pytest.raises(PlanError, match="'i' must be int32"):
             run(planned, {"x": [0.1, 0.2], "i": wrong})
+
+
+@pytest.mark.parametrize("has_run", [False, True])
+@pytest.mark.parametrize("kept", [0, 1], ids=["truncated", "overwritten"])
+def test_a_file_that_is_written_to_under_a_plan_changes_no_answer(ctx, tmp_path, kept, has_run):
+    weight = np.random.default_rng(0).normal(size=(512, 512)).astype(np.float32)
+    model = parse("(float[2, 512] x) => (float y) { y = MatMul(x, w) }", w=weight)
+    ir.save(model, path := tmp_path / "model.onnx")
+    planned, feeds = plan(arena.onnx.load(ctx, path), {}), feeds_for(model)
+    before = run(planned, feeds) if has_run else None
+    path.write_bytes(bytes(kept * path.stat().st_size))
+    if has_run:
+        assert_same(run(planned, feeds), before)
+    else:
+        with pytest.raises(arena.FormatError, match="Load it again"):
+            run(planned, feeds)
+
+
+def test_a_data_file_that_onnx_ir_mapped_may_be_overwritten_after_the_first_run(tmp_path, model):
+    ir.save(model, tmp_path / "model.onnx", external_data="data")
+    planned = plan(ir.load(tmp_path / "model.onnx"), BOUNDS)
+    run(planned, feeds := feeds_for(model, batch=1, seq=2))
+    (tmp_path / "data").write_bytes(bytes((tmp_path / "data").stat().st_size))
+    check(model, planned, feeds)
+
+
+def test_a_4_bit_product_does_not_round_its_activations():
+    rng = np.random.default_rng(0)
+    codes, scales = rng.integers(0, 256, (8, 1, 16), np.uint8), np.ones((8, 1), np.float32)
+    call = "com.microsoft.MatMulNBits<K=32, N=8, bits=4, block_size=32, accuracy_level=4>"
+    text = f"(float[2, 32] x) => (float y) {{ y = {call}(x, codes, scales) }}"
+    model = parse(text, codes=codes, scales=scales)
+    feeds, weight = feeds_for(model), np.stack([codes & 15, codes >> 4], -1).reshape(8, 32) - 8.0
+    np.testing.assert_allclose(*run(plan(model, {}), feeds), feeds["x"] @ weight.T, atol=1e-3)

@@ -1,6 +1,6 @@
 """Types and shapes, derived from the model's inputs, for the constant folder and the planner.
 
-Each operator has one rule, over an `Algebra` of lengths. `Inference` applies them for the folder.
+Each operator has one rule, over an `Algebra` of lengths. `Inference` applies them in a fold.
 A wrong shape deletes nodes that matter, so one is recorded only where it is proven: `proven` lists
 the operators and opsets at which a generated test finds it to be the one that onnxruntime gives.
 What a model declares about its intermediate values is often stale, and equal names of dimensions

@@ -25,6 +25,7 @@ from arena._graph.shapes.lengths import (
     axis_in,
     shape_of,
     text,
+    with_lengths,
 )
 from arena._graph.unknowns import UnknownLength, UnknownNumber, unknown
 
@@ -38,11 +39,12 @@ class Algebra:
     # A folded model may run anywhere, so it rests on nothing that runtimes disagree on.
     follows_onnxruntime = False
 
-    def length(self, number: Dim) -> Dim:
-        """What a rule computed, as the length of an axis."""
-        if type(number) is UnknownLength or (type(number) is int and 0 <= number < 2**63):
-            return number
-        return unknown()
+    def as_shape(self, numbers: Shape) -> Shape:
+        """What a rule computed, as the lengths of axes."""
+        for axis, d in enumerate(numbers):
+            if type(d) is not UnknownLength and not (type(d) is int and 0 <= d < 2**63):
+                numbers = with_lengths(numbers, {axis: unknown()})
+        return numbers
 
     def measured(self, *limit: Dim) -> Dim:
         """A length that only running the node tells, at most the product of `limit` if given."""
@@ -135,7 +137,7 @@ class Algebra:
         return number if self.is_whole(number) else UnknownNumber()
 
     def join(self, lengths: Sequence[Dim]) -> Dim:
-        """What different lengths broadcast to, of which none is a number."""
+        """What lengths broadcast to, of which none is a number."""
         joined = UnknownLength(itertools.chain(*lengths))
         return joined if len(joined) <= _MOST_UNKNOWNS else unknown()
 
@@ -178,7 +180,7 @@ class Algebra:
         found = self.elements(value)
         if len(shape_of(value)) > 1 or any(type(d) is int and d < 0 for d in found):
             self.dispute()
-        return tuple(map(self.length, found))
+        return self.as_shape(tuple(found))
 
     def flag(self, op: Op, name: str, default: int = 0) -> bool:
         """Some kernels test a flag against 0, and most of onnxruntime's against 1."""
@@ -239,15 +241,15 @@ class Algebra:
             return next(iter(known), ())
         result: list[Dim] = []
         for column in itertools.zip_longest(*map(reversed, known), fillvalue=1):
-            distinct = [d for d in dict.fromkeys(column) if d != 1]
+            distinct = set(column) - {1}
             if len(distinct) < 2:
-                result.append(distinct[0] if distinct else 1)
+                result.append(distinct.pop() if distinct else 1)
             elif numbers := [d for d in distinct if type(d) is int]:
                 if len(numbers) > 1:
                     return None
                 result.append(numbers[0])
             else:
-                result.append(self.join(distinct))
+                result.append(self.join([d for d in column if d != 1]))
         return tuple(result[::-1])
 
     def broadcast_or_fail(self, *shapes: Shape) -> Shape:

@@ -109,9 +109,8 @@ def apply_rule(alg: Algebra, rule: Rule, op: Op, inputs: Sequence[Value | None])
     """The shapes of the node's first outputs. Raises what the rule raises."""
     found = rule(alg, op, *inputs)
     if isinstance(found, list):
-        return [shape and tuple(map(alg.length, shape)) for shape in found[: len(op.outputs)]]
-    is_passed_on = bool(inputs) and inputs[0] is not None and found is inputs[0].shape
-    return [found if is_passed_on else tuple(map(alg.length, found))] * len(op.outputs)
+        return [shape and alg.as_shape(shape) for shape in found[: len(op.outputs)]]
+    return [alg.as_shape(found)] * len(op.outputs)
 
 
 def _is_opaque(op: Op) -> bool:

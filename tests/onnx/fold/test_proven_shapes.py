@@ -1,4 +1,4 @@
-"""Every shape that the folder believes is the one that onnxruntime gives, on generated nodes."""
+"""Every shape that a fold believes is the one that onnxruntime gives, on generated nodes."""
 
 import random
 
@@ -25,7 +25,7 @@ NAMES = [*STANDARD, *(".".join(filter(None, key)) for key in CONTRIBUTED)]
 
 
 class Scene:
-    """A case as the folder sees it, with some of its lengths and arguments hidden."""
+    """A case as the constant folder sees it, with some of its lengths and arguments hidden."""
 
     def __init__(self, case, rng):
         self.lengths = {}  # What each unknown is in this run.

@@ -181,7 +181,7 @@ def test_a_node_that_cannot_run_is_a_contradiction(fold, call, reason):
     assert contradictions(fold, proto) == [reason]
 
 
-def test_ranks_and_lengths_that_double_at_each_node_are_let_go(fold):
+def test_ranks_and_lengths_that_double_at_each_node_become_unknown(fold):
     ranks = " ".join(f"r{i + 1} = Gather(r{i}, r{i})" for i in range(60))
     lengths = " ".join(f"s{i} = Shape(t{i})  t{i + 1} = Tile(t{i}, s{i})" for i in range(60))
     text = f"(int64[1,1] r0, int64[3] t0) => (int64[1] y, int64[1] z) {{ {ranks} {lengths}"
@@ -217,3 +217,23 @@ def test_a_node_that_crashes_the_libraries_stays(fold, call):
     loaded = fold.load(proto)
     arena.onnx.fold(loaded)
     assert len(loaded.graph) == 1
+
+
+@pytest.mark.parametrize(
+    ("nodes", "is_known"),
+    [
+        ("y = Less(n, zero)", True),
+        ("y = Less(n, one)", False),
+        ("less = Sub(n, two)  y = Less(less, zero)", False),  # A difference is no length.
+        ("d = Sub(n, n)  y = Equal(d, zero)", True),
+        ("a = Add(n, one)  b = Add(n, two)  y = Equal(a, b)", False),
+        ("m = Min(n, rest)  y = Equal(m, rest)", True),
+        ("m = Min(n, two)  y = Equal(m, two)", False),
+    ],
+)
+def test_arithmetic_on_an_unknown_length_folds_only_where_it_is_certain(fold, nodes, is_known):
+    before = model(f"(float[N] x) => (bool[1] y) {{ n = Shape(x)  {nodes} }}", **INDICES)
+    folded = fold(before)
+    assert (folded.ops == []) == is_known
+    for length in range(4):
+        assert_same_outputs(before, folded.proto, {"x": normal(length)})
