@@ -25,6 +25,7 @@ from arena.onnx._fold.fuse import fuse, would_fuse
 from arena.onnx._fold.merge import merge_constants
 from arena.onnx._fold.questions import answered_by
 from arena.onnx._fold.sweep import Sweep
+from arena.onnx.adapters.folded import recording_folds
 
 if TYPE_CHECKING:
     import onnx_ir as ir
@@ -108,7 +109,8 @@ def fold_program(
                 change.progress(done, total)
 
         evaluate = Evaluator(program.ctx, judge, inference or Inference())
-        _run_passes(program, evaluate, advance)
+        with recording_folds(program):
+            _run_passes(program, evaluate, advance)
         change.progress(total, total)
         change.commit(lambda: None)
 
