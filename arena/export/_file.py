@@ -3,10 +3,12 @@
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 from arena import Blob, Context
 from arena._host import safetensors
 from arena._host.files import Progress
+from arena._host.hub import hub_name
 from arena._host.paths import StrPath, protect_inputs
 from arena.export._c import write_c
 from arena.export._safetensors import write_safetensors
@@ -53,7 +55,7 @@ def export_file(
         else:
             paths = [target]
             # A safetensors file that replaces itself has all its tensors still.
-            if len(inputs) > 1 or not safetensors.is_safetensors(source):
+            if len(inputs) > 1 or not safetensors.is_safetensors(inputs[0]):
                 protect_inputs(paths, inputs)
             write_safetensors(blobs, target, None, inputs, progress)
         nbytes = sum(blob.nbytes for blob in blobs.values())
@@ -74,7 +76,11 @@ def _implied_format(target: str) -> str:
 
 def _read(ctx: Context, path: StrPath) -> tuple[dict[str, Blob], Sequence[StrPath]]:
     """The constants of a model, and all its files."""
-    if safetensors.is_safetensors(path):
+    name = hub_name(path)
+    if name and name.path.endswith(".safetensors"):
+        path, name = name.fetch(), None
+    has_no_checkpoint = os.path.isdir(path) and not any(Path(path).glob("*.safetensors*"))
+    if not (name or has_no_checkpoint) and safetensors.is_safetensors(path):
         return safetensors.load_safetensors(ctx, path), safetensors.files_of(path)
 
     from arena._graph.model import constants, files_of, load

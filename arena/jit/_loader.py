@@ -16,6 +16,7 @@ from numpy.typing import ArrayLike
 from arena import BudgetExceededError, Context, FoldPolicy, FormatError
 from arena._host.arguments import as_policy
 from arena._host.files import Progress, StrPath
+from arena._host.hub import locate_model
 from arena._targets import target_named
 from arena._targets.onnxruntime.ops import library_path
 from arena._targets.progress import Meter
@@ -122,7 +123,8 @@ class Loader:
             samples=samples,
             tolerance=tolerance,
         )
-        source = Path(os.fsdecode(path)).expanduser().absolute()
+        source = locate_model(path)
+        source = source._replace(path=source.path.absolute())
         request = Request(source, options, as_policy(policy), target, self._target(target, kernels))
         meter = Meter(progress)
         try:
@@ -131,7 +133,7 @@ class Loader:
             is_the_models = isinstance(error, FormatError) and error is not self._failure
             if name is not None or is_the_models or error is meter.raised:
                 raise
-            warning = NotStoredWarning(source, str(error))
+            warning = NotStoredWarning(source.path, str(error))
         # If the fault is the model's, this raises it again.
         variant = self._compile(request, self._temporary_entries(), None, meter)
         warnings.warn(warning, stacklevel=2)

@@ -8,6 +8,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 from arena import Context, FoldPolicy
+from arena._host.hub import Located
 from arena._targets import Target
 from arena.onnx.options import Options
 from arena.store.entries import Entries, Entry, Hold, RecipeKeys
@@ -38,11 +39,15 @@ class Key:
 
 @dataclasses.dataclass(frozen=True)
 class Request:
-    path: Path
+    source: Located
     options: Options
     policy: FoldPolicy
     target_name: str
     target: Target
+
+    @property
+    def path(self) -> Path:
+        return self.source.path
 
     def list_data_files(self, ctx: Context, keys: RecipeKeys, hold: Hold) -> Entry:
         """An entry whose note lists the files that the model names, so a hit reads no graph."""
@@ -50,7 +55,9 @@ class Request:
             if not claim.found:
                 from arena.onnx.pipeline import data_files
 
-                claim.publish(data_files(ctx, self.path))
+                claim.publish(data_files(ctx, self.source))
+        for name in claim.entry.note:
+            self.source.fetch_beside(name)
         return claim.entry
 
     def key(self, keys: RecipeKeys, data_files: list[str]) -> Key:

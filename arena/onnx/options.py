@@ -7,6 +7,7 @@ import errno
 import operator
 import os
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -16,6 +17,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from arena import FormatError
 from arena._host.files import StrPath
+from arena._host.hub import hub_name, local_path
 from arena.onnx.quantization import SamplesLike, Settings
 
 if TYPE_CHECKING:
@@ -151,7 +153,14 @@ def _slots(adapters: Iterable[StrPath] | None) -> list[Need]:
 
 
 def _folder(path: StrPath) -> Path:
-    folder = Path(os.fsdecode(path)).expanduser().absolute()
+    if name := hub_name(path):
+        if name.path.endswith((_CONFIG, _TENSORS)):
+            name = name.child("..")
+        config = (name := name.child(_CONFIG)).fetch()
+        with suppress(FileNotFoundError):  # `adapter_files` says what to do.
+            name.pinned_to(config).child(_TENSORS).fetch()
+        return config.parent
+    folder = local_path(path).absolute()
     return folder.parent if folder.name in (_CONFIG, _TENSORS) else folder
 
 

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable
-from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 import onnx
@@ -22,6 +21,7 @@ from arena._graph.program import Program
 from arena._graph.to_proto import to_proto
 from arena._host.files import Progress, StrPath
 from arena._host.folding import FoldPolicy
+from arena._host.hub import Located
 from arena.onnx._fold.driver import fold_program
 from arena.onnx.options import Options
 from arena.onnx.report import VariantReport
@@ -40,11 +40,11 @@ class Transformed(NamedTuple):
         return Serialized(self.proto, self.weights)
 
 
-def data_files(ctx: arena.Context, path: Path) -> list[str]:
+def data_files(ctx: arena.Context, model: Located) -> list[str]:
     """The files that the model names, relative to its folder."""
-    with ctx.speculate(), opened(ctx, path) as source:
+    with ctx.speculate(), opened(ctx, model) as source:
         source.detach_all(source.proto)
-    return [os.path.relpath(file, path.parent) for file in source.files[1:]]
+    return [os.path.relpath(file, model.path.parent) for file in source.files[1:]]
 
 
 def transform_file(

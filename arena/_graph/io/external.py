@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import os
 import stat
+from collections.abc import Callable
 from pathlib import Path
+from typing import TypeAlias
 
 import onnx
 
@@ -12,12 +14,14 @@ from arena import FormatError
 from arena._host.file_kinds import HEAD_BYTES, wrong_kind
 from arena._host.paths import stays_with
 
+Fetch: TypeAlias = Callable[[str], None]  # Downloads a data file, where it can.
+
 
 class DataFiles:
     """The data files of the model at `path`. Each is looked up once."""
 
-    def __init__(self, path: Path | None) -> None:
-        self._model = path
+    def __init__(self, path: Path | None, fetch: Fetch | None) -> None:
+        self._model, self._fetch = path, fetch
         self._found: dict[str, tuple[Path, int]] = {}
 
     def __len__(self) -> int:
@@ -54,6 +58,8 @@ class DataFiles:
             raise FormatError(
                 f"is stored in {location!r}, and only a path tells where that is. Load the file."
             )
+        if self._fetch:
+            self._fetch(location)
         path = self._model.parent / os.path.normpath(location)
         if not stays_with(self._model, location):
             raise FormatError(

@@ -25,7 +25,7 @@ import arena
 from arena import FormatError
 from arena._graph.dtypes import Type, storage
 from arena._graph.io import sparse, tensors, wire
-from arena._graph.io.external import DataFiles
+from arena._graph.io.external import DataFiles, Fetch
 from arena._graph.io.message import (
     DATA_FIELDS,
     SMALL,
@@ -37,6 +37,7 @@ from arena._graph.io.message import (
 from arena._host import safetensors
 from arena._host.file_kinds import HEAD_BYTES, wrong_kind
 from arena._host.files import StrPath
+from arena._host.hub import Located, locate_model
 
 InMemory: TypeAlias = bytes | bytearray | memoryview | onnx.ModelProto
 Content: TypeAlias = Any  # A blob, the bytes that a message held, or a list of strings.
@@ -48,9 +49,10 @@ _FEW_FILES, _WORTH_A_DESCRIPTOR = 128, 64 * 1024
 
 
 @contextlib.contextmanager
-def opened(ctx: arena.Context, path: StrPath) -> Iterator[Source]:
+def opened(ctx: arena.Context, path: StrPath | Located) -> Iterator[Source]:
     """The model at `path`, for a block that takes its tensors. Errors name the file."""
-    path = Path(path)
+    located = path if isinstance(path, Located) else locate_model(path)
+    path = located.path
     # Without O_NONBLOCK, opening a pipe would wait for a writer.
     with open(path, "rb", 0, opener=lambda p, flags: os.open(p, flags | os.O_NONBLOCK)) as file:
         status = os.fstat(file.fileno())
@@ -59,7 +61,8 @@ def opened(ctx: arena.Context, path: StrPath) -> Iterator[Source]:
                 raise FormatError(
                     "is a pipe or a device, which cannot be mapped. Save it to a file."
                 )
-            yield Source(ctx, path).parse(functools.partial(_read, file.fileno()), status.st_size)
+            source = Source(ctx, path, located.fetch_beside)
+            yield source.parse(functools.partial(_read, file.fileno()), status.st_size)
             # The weights were mapped by name, so a writer may have put others under that name.
             now = path.stat()
             if not os.path.samestat(now, status) or now.st_mtime_ns != status.st_mtime_ns:
@@ -99,11 +102,11 @@ def _read(descriptor: int, start: int, end: int) -> bytes:
 class Source:
     """A parsed model whose large tensors have no bytes in `proto`. `tensor` finds them."""
 
-    def __init__(self, ctx: arena.Context, path: Path | None) -> None:
+    def __init__(self, ctx: arena.Context, path: Path | None, fetch: Fetch | None = None) -> None:
         self.ctx, self._path = ctx, path
         self.proto = onnx.ModelProto()
         self._read: wire.Read = lambda start, end: b""
-        self._data_files = DataFiles(path)
+        self._data_files = DataFiles(path, fetch)
         self._cut: list[wire.Field | onnx.TensorProto] = []
         self._small: dict[object, arena.Blob] = {}  # A graph repeats the same few numbers.
         # By the identity of a message, which holds for as long as its `Weight` refers to it.
