@@ -13,6 +13,7 @@ from onnxruntime import GraphOptimizationLevel
 from arena._host import c_heap, recipes
 from arena._targets import Configure, Note
 from arena._targets.onnxruntime import ops
+from arena._targets.onnxruntime.adapters import SessionWithSlots
 
 CPU = "CPUExecutionProvider"
 _RUNS_NO_NODE = "AzureExecutionProvider"  # It is among the available ones of every wheel.
@@ -65,6 +66,8 @@ def open_variant(
     path: Path, note: Note, providers: Sequence[Any] | None, configure: Configure | None
 ) -> onnxruntime.InferenceSession:
     options = _Options()
+    if note.get("adapters"):
+        options.log_severity_level = 3  # onnxruntime warns of each input that has a default.
     if configure:
         configure(options)
     # A provider that this build lacks is skipped, with onnxruntime's warning.
@@ -79,7 +82,8 @@ def open_variant(
     # Without the library, another provider gets the matrices through the model's own functions.
     if note["kernels"] == "arena" and others <= {_RUNS_NO_NODE} and not options.has_providers():
         options.register_custom_ops_library(str(ops.library_path()))
-    session = onnxruntime.InferenceSession(path, options, providers or None)
+    kind = SessionWithSlots if note.get("adapters") else onnxruntime.InferenceSession
+    session = kind(path, options, providers or None)
     c_heap.trim()  # onnxruntime packs each of its own matrices once more, to find it by its hash.
     return session
 
