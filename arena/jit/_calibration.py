@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from arena import Blob, Context
+from arena._graph.data import Memo, read
 from arena._graph.io.message import Serialized
 from arena._host import matrices
 from arena._host.files import Progress
@@ -45,6 +46,7 @@ class StoredCalibration:
     target: Target
     read_model: Callable[[], Serialized]
     """Gives the folded float model, with open shapes and no slots."""
+    memo: Memo = read
 
     def __call__(self, progress: Progress) -> Calibration:
         with self.keys.claim(self.key, self.hold) as claim:
@@ -65,7 +67,7 @@ class StoredCalibration:
     def _calibrate(self, claim: Claim, progress: Progress) -> dict[str, Any]:
         kernels = Kernels(self.target.lower, _register) if self.settings.arena_kernels else None
         arguments = self.ctx, self.read_model(), self.settings, progress
-        found = calibrate(*arguments, identify=self._identify, kernels=kernels)
+        found = calibrate(*arguments, identify=self._identify, kernels=kernels, memo=self.memo)
         choices = {
             label: [bits, detail, rounded and self._store(claim, rounded)]
             for label, (bits, detail, rounded) in found.choices.items()

@@ -23,6 +23,7 @@ _PEAK_OFFSETS = 0, -0.5, -0.25, 0.25, 0.5, 0.8, 1.1  # From the lowest code, for
 _WIDEST = 2048  # Errors cancel within spans of so many columns, which bounds memory and time.
 _LOUDEST = 3  # Times the median: no row of activations counts for more.
 _SLAB = 1 << 20  # Weights that are rounded together.
+_ROWS, _STRIP = 512, 192  # Of activations, and of their Gram matrix, in one product.
 _BATCH = 64  # Columns that take up the errors before them in one product.
 
 
@@ -39,7 +40,8 @@ class Gram:
         blocks, count = -(-width // block), -(-width // _WIDEST)
         step = -(-blocks // count) * block
         self.spans = [slice(at, min(width, at + step)) for at in range(0, width, step)]
-        self.sums = [np.zeros((span.stop - span.start,) * 2, np.float32) for span in self.spans]
+        self._sums = [np.zeros((span.stop - span.start,) * 2, np.float32) for span in self.spans]
+        self._waiting: list[Array] = []
 
     def add(self, rows: Array) -> None:
         rows = rows.astype(np.float32, copy=False)
@@ -48,20 +50,34 @@ class Gram:
             return
         rows, norms = rows[usable], norms[usable]
         rows *= np.minimum(1, _LOUDEST * np.median(norms) / norms)[:, None]
-        for span, total in zip(self.spans, self.sums, strict=True):
-            total += rows[:, span].T @ rows[:, span]
+        self._waiting.append(rows)
+        if sum(map(len, self._waiting)) >= _ROWS:
+            self.sums()
+
+    def sums(self) -> list[Array]:
+        """Only their lower triangles are complete."""
+        if self._waiting:
+            rows, self._waiting = np.concatenate(self._waiting), []
+            for span, total in zip(self.spans, self._sums, strict=True):
+                part = rows[:, span]
+                for end in range(_STRIP, len(total) + _STRIP, _STRIP):
+                    total[end - _STRIP : end, :end] += part[:, end - _STRIP : end].T @ part[:, :end]
+        return self._sums
 
 
 def compensate(rows: arena.Blob, gram: Gram, nearest: Rounded, block: int) -> Compensated | None:
     """Codes and scales in the format of `nearest`, or None if the activations are of no use."""
-    if not all(np.isfinite(each).all() for each in gram.sums) or not any(map(np.any, gram.sums)):
+    sums = gram.sums()
+    if not all(np.isfinite(each).all() for each in sums) or not any(map(np.any, sums)):
         return None
+    for total in sums:
+        np.copyto(total, total.T.copy(), where=~np.tri(len(total), dtype=bool))
     height, bits = rows.shape[0], nearest.bits
     codes = np.empty(nearest.codes.shape, np.uint8)
     scales = np.empty(nearest.scales.shape, nearest.scales.dtype)
     for damping in _DAMPINGS:
         errors = weights = 0.0
-        for span, total in zip(gram.spans, gram.sums, strict=True):
+        for span, total in zip(gram.spans, sums, strict=True):
             factor, step = _Factor.of(total, damping), max(256, _SLAB // len(total))
             blocks = slice(span.start // block, -(-span.stop // block))
             for at in range(0, height, step):
@@ -90,11 +106,20 @@ class _Factor(NamedTuple):
         mean = np.float32(gram.diagonal().mean(dtype=np.float64) or 1)
         importance = gram.diagonal() / mean + np.float32(damping)
         rising = np.argsort(importance, kind="stable")
-        damped = gram[np.ix_(rising, rising)] / mean
-        np.fill_diagonal(damped, importance[rising])
-        lower = np.linalg.cholesky(damped)
+        lower = gram.take(rising, axis=0).take(rising, axis=1)
+        lower /= mean
+        np.fill_diagonal(lower, importance[rising])
+        _cholesky_in_place(lower)
         lower /= lower.diagonal().copy()
         return cls(importance, rising[::-1], np.ascontiguousarray(lower[::-1, ::-1].T))
+
+
+def _cholesky_in_place(matrix: Array) -> None:
+    """Fills the lower triangle. NumPy's works on copies in float64, and is far slower."""
+    for start in range(0, len(matrix), _BATCH):
+        strip = matrix[start:, start : start + _BATCH]
+        strip -= matrix[start:, :start] @ matrix[start : start + _BATCH, :start].T
+        strip[...] = strip @ np.linalg.inv(np.linalg.cholesky(strip[:_BATCH])).T
 
 
 def _best_scales(

@@ -20,7 +20,7 @@ from arena._graph.to_proto import to_proto
 from arena._graph.weights import uses_in
 from arena.onnx.quantization._blocks import Rounded
 from arena.onnx.quantization._nodes import replace_uses
-from arena.onnx.quantization._selection import Weight, weights_of
+from arena.onnx.quantization._selection import Weight
 from arena.onnx.quantization._settings import Settings
 from arena.onnx.quantization._stages import Observer, Run
 
@@ -49,9 +49,6 @@ class Copies:
         self._ctx, self._model, self._settings = ctx, model, settings
         self.program = self._read()
         self._positions = {use.op: at for at, use in enumerate(uses_in(self.program))}
-
-    def weights(self) -> list[Weight]:
-        return weights_of(self.program, self._settings, read)
 
     def with_floats(
         self, rows: Mapping[Weight, arena.Blob]

@@ -14,14 +14,15 @@ from onnx import NodeProto
 from threadpoolctl import threadpool_limits
 
 import arena
-from arena._graph.data import Array, read
+from arena._graph.data import Array, Memo, read
 from arena._graph.io.message import Serialized
 from arena._host.files import Progress
 from arena.onnx.quantization._blocks import Rounded
 from arena.onnx.quantization._compensation import Gram, compensate
 from arena.onnx.quantization._ranking import Upgrade, costs_of, upgrades_in_order
+from arena.onnx.quantization._samples import Feed
 from arena.onnx.quantization._scratch import Place, Scratch
-from arena.onnx.quantization._selection import Weight, feeds_for, nearest
+from arena.onnx.quantization._selection import Weight, feeds_for, nearest, weights_of
 from arena.onnx.quantization._settings import Settings
 from arena.onnx.quantization._stages import Observer, Run, run_in_stages
 from arena.onnx.quantization._trials import Comparison, Copies, Kernels, Operand, is_measured
@@ -70,6 +71,7 @@ def calibrate(
     *,
     identify: Identify = lambda weight: weight.name,
     kernels: Kernels | None = None,
+    memo: Memo = read,
 ) -> Calibration:
     """Decide on each weight of `model`, which stays as it is. Only the result's blobs are left.
 
@@ -80,10 +82,12 @@ def calibrate(
     limit = threadpool_limits(1, "blas")
     with ctx.speculate() as checkpoint, limit, np.errstate(all="ignore"):
         copies = Copies(ctx, model, settings)
-        search = _Search(ctx, copies, settings, kernels, progress)
+        feeds = feeds_for(copies.program, settings)
+        weights = weights_of(copies.program, settings, memo)
+        search = _Search(ctx, copies, weights, feeds, settings, kernels, progress)
         choices, error = search.run()
-        labels = _labels(search.weights, identify)
-        found = {k: choices[w] for k, w in zip(labels, search.weights, strict=True) if w in choices}
+        labels = zip(_labels(weights, identify), weights, strict=True)
+        found = {label: choices[weight] for label, weight in labels if weight in choices}
         copies.program.release()
         ctx.gc(found)
         ctx.commit(checkpoint)
@@ -95,21 +99,23 @@ class _Search:
         self,
         ctx: arena.Context,
         copies: Copies,
+        weights: list[Weight],
+        feeds: list[Feed],
         settings: Settings,
         kernels: Kernels | None,
         progress: Progress | None,
     ) -> None:
         self._ctx, self._copies, self._settings = ctx, copies, settings
         self._kernels, self._progress = kernels, progress
-        self._feeds = feeds_for(copies.program, settings)
-        self.weights = copies.weights()
+        self._weights = [weight for weight in weights if not weight.reason_to_leave]
+        self._feeds = feeds
         self._expected: dict[tuple[int, int], arena.Blob] = {}
         self._done = 0.0
 
     def run(self) -> tuple[dict[Weight, Choice], float | None]:
         settings, tolerance = self._settings, self._settings.tolerance
         share = 1 if tolerance is None else 0.4
-        outcomes = {weight: nearest(weight, settings, read) for weight in self.weights}
+        outcomes = {weight: nearest(weight, settings, read) for weight in self._weights}
         plain = {weight: rounded for weight, (_, rounded) in outcomes.items() if rounded}
         compensated = self._compensate(plain, self._phase(0.7 * share))
         if not self._expected and tolerance is not None:
@@ -190,17 +196,13 @@ class _Search:
             if kernels:
                 model = self._copies.with_codes(plan, kernels)
             else:
-                rows = {w: plan[w].values(w.rows) if w in plan else w.rows for w in self._floats}
+                rows = {w: plan[w].values(w.rows) if w in plan else w.rows for w in self._weights}
                 model, _ = self._copies.with_floats(rows)
             configure = kernels.configure if kernels else None
             # Sessions of one process start from the same seed, which would hide random nodes.
             runs = [Run(-1, self._feeds[0])] * self._copies.program.main.has_random + self._runs()
             run_in_stages(self._ctx, model, runs, comparison, progress, configure)
         return comparison.error
-
-    @property
-    def _floats(self) -> list[Weight]:
-        return [weight for weight in self.weights if not weight.reason_to_leave]
 
     def _runs(self) -> list[Run]:
         return [Run(sample, feed) for sample, feed in enumerate(self._feeds)]
