@@ -75,3 +75,9 @@ def page_out(view: native.Bytes) -> None:
 def lend_unaligned(blob: Blob) -> memoryview:
     """As `Blob.lend`, but a large mapped blob is lent where it lies, at whatever offset."""
     return lending.lend(blob._factory.heap, blob._factory.registry, blob, aligned=False)
+
+
+def map_unchanging(ctx: Context, path: os.PathLike[str]) -> Blob:
+    """The bytes of a file that is replaced but never written to, such as a variant's."""
+    shape = (os.stat(path).st_size,)
+    return map_reopened(ctx, os.fspath(path), np.dtype(np.uint8), shape, lambda _: None)

@@ -15,13 +15,14 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from arena import ArenaError
-from arena.cli import _compile, _export, _fold, _inspect, _plan, _store
+from arena.cli import _bundle, _compile, _export, _fold, _inspect, _plan, _store
 from arena.cli._output import printable
 
 __all__ = ["main"]
 
 _COMMANDS = {
     "compile": _compile,
+    "bundle": _bundle,
     "store": _store,
     "fold": _fold,
     "inspect": _inspect,
@@ -32,6 +33,7 @@ _COMMANDS = {
 _EXAMPLES = """\
 examples:
   arena compile model.onnx --dim batch=1          a variant for onnxruntime, over shared weights
+  arena bundle chat -o device                     named variants, to ship to any CPU
   arena store list cache                          what takes the space in a store
   arena inspect model.onnx                        see where the bytes are
   arena fold model.onnx -o folded.onnx            fold constants in little memory
@@ -41,7 +43,7 @@ examples:
 `arena COMMAND --help` gives each command's options."""
 
 # Top-level modules of the extra `onnx`, the only one that a command needs.
-_ONNX_EXTRA = {"google", "onnx", "onnx_ir", "onnxruntime", "platformdirs", "sympy"}
+_ONNX_EXTRA = {"google", "onnx", "onnx_ir", "onnxruntime", "platformdirs", "sympy", "threadpoolctl"}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -87,7 +89,7 @@ def _fail(message: str, status: int = 1) -> int:
 def _parser() -> argparse.ArgumentParser:
     parser = _Parser(
         prog="arena",
-        description="Compile, store, fold, inspect, export and plan a model's large constants.",
+        description="Compile, store, ship, fold, inspect, export and plan large constants.",
         epilog=_EXAMPLES,
     )
     parser.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")

@@ -27,10 +27,13 @@ class Files(Protocol):
     @property
     def note(self) -> Note: ...
 
+    def check(self) -> None:
+        """Raises `FormatError` if the files are no longer this variant's."""
+
 
 @final
 class Variant:
-    """A compiled model. Get one from `Loader.compile` or `Loader.open`.
+    """A compiled model. Get one from `Loader.compile`, `Loader.open` or `open_bundle`.
 
     It holds its files in the store, as does each of its sessions, and outlives its loader.
     A pickled variant opens the same files in the process that loads it.
@@ -62,7 +65,7 @@ class Variant:
         `providers` and `configure(options)` mean what they do in onnxruntime. With another provider
         than the CPU, or an option that steers the optimiser, a session optimises the graph itself.
         """
-        note = self._files.note
+        note = files_of(self).note
         session = target_named(note["target"]).open(self.path, note, providers, configure)
         session._arena_files = self._files
         return session
@@ -93,6 +96,11 @@ class Variant:
         return f"<Variant {str(self.path)!r}>"
 
 
+def files_of(variant: Variant) -> Files:
+    variant._files.check()
+    return variant._files
+
+
 @dataclasses.dataclass(frozen=True)
 class InStore:
     entries: Entries
@@ -103,10 +111,17 @@ class InStore:
     def path(self) -> Path:
         return self.entry.path
 
-    @property
+    @functools.cached_property
     def note(self) -> Note:
         note: Note = self.entry.note
-        return note
+        if "target" in note:
+            return note
+        from arena._targets.onnxruntime.older import migrate
+
+        return migrate(self.path)
+
+    def check(self) -> None:
+        """The hold keeps them."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         entry = self.entry

@@ -35,7 +35,7 @@ class Session:
         config, index = _config(), runtime.ParameterIndex()
         with Context() as ctx:
             for name, file in note["parameters"].items():
-                index.add_buffer(name, _mapped(ctx, weights / file))
+                index.add_buffer(name, mapping.map_unchanging(ctx, weights / file).numpy())
         instance, provider = config.vm_instance, index.create_provider(scope="model")
         model = runtime.VmModule.copy_buffer(instance, module.read_bytes())
         modules = [
@@ -77,12 +77,6 @@ class Session:
 def _config() -> Any:
     """One pool of threads for all sessions."""
     return runtime.Config("local-task")
-
-
-def _mapped(ctx: Context, path: Path) -> NDArray[Any]:
-    """A view that takes no descriptor. Nothing writes to a variant's files, so none is checked."""
-    shape = (path.stat().st_size,)
-    return mapping.map_reopened(ctx, str(path), np.dtype(np.uint8), shape, lambda _: None).numpy()
 
 
 def _require_known(kind: str, given: Any, known: list[str]) -> None:

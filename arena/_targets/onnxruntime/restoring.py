@@ -6,6 +6,7 @@ weight's very bits, the portable graph gets the nodes that undo it, and reads th
 
 from __future__ import annotations
 
+import json
 import math
 from collections import defaultdict
 from collections.abc import Callable
@@ -15,9 +16,11 @@ import numpy as np
 from numpy.typing import NDArray
 from onnx import ModelProto, NodeProto, TensorProto, helper, numpy_helper
 
+from arena import Blob
 from arena._graph.protos import place_of
 from arena._targets.onnxruntime.machine import block_size
 
+_MARK = ".arena"  # Ends the name of such a copy, whose description has its arrangement.
 _PLAIN_ORDER = (0, 4, 1, 3, 2)
 _FIRST_OPSET = 10  # Whose Slice takes its bounds as operands.
 
@@ -63,14 +66,37 @@ class Restorer:
         for plain in graph.initializer:
             found = self._found.get(plain.name)
             if found and is_stored(found.tensor) and not is_stored(plain):
-                stem = found.tensor.name = f"{plain.name}.arena"
-                nodes += _undoing(stem, found, plain)
-                plain.CopyFrom(_copy(found.tensor))
-                plain.name = stem
+                nodes += _undoing(stem := plain.name + _MARK, found, plain)
+                arrangement = json.dumps([found.blocks, [*plain.dims], plain.data_type])
+                plain.CopyFrom(found.tensor)
+                plain.name, plain.doc_string = stem, arrangement
         nodes += map(_copy, graph.node) if nodes else ()
         if nodes:
             del graph.node[:]
             graph.node.extend(nodes)
+
+
+def arrangement_of(tensor: TensorProto) -> str:
+    """Empty for a weight that lies as it did in the model."""
+    return tensor.doc_string if tensor.name.endswith(_MARK) else ""
+
+
+def restore(model: ModelProto, tensor: TensorProto, data: Blob) -> Blob:
+    """Give the model the weight itself again, and drop the nodes that computed it.
+
+    `data` has the tensor's bytes. The result has the weight's, lazily.
+    """
+    if not (arrangement := arrangement_of(tensor)):
+        return data
+    blocks, dims, data_type = json.loads(arrangement)
+    padded = data.view(np.float32).reshape(blocks).transpose(_PLAIN_ORDER).reshape(*tensor.dims)
+    nodes = model.graph.node
+    undoing = [index for index, node in enumerate(nodes) if node.doc_string == tensor.name]
+    del nodes[undoing[0] : undoing[-1] + 1]
+    tensor.name, tensor.data_type = tensor.name.removesuffix(_MARK), data_type
+    tensor.dims[:] = dims
+    tensor.ClearField("doc_string")
+    return padded[tuple(map(slice, dims))].astype(helper.tensor_dtype_to_np_dtype(data_type))
 
 
 def _blocks(made: TensorProto, data: bytes, plain: TensorProto) -> tuple[int, ...] | None:
@@ -114,6 +140,8 @@ def _undoing(stem: str, found: _Rearranged, plain: TensorProto) -> list[NodeProt
         result = plain.name if number == len(steps) else f"{stem}.{number}"
         nodes.append(helper.make_node(kind, [last, *operands], [result], **attributes))
         last = result
+    for node in nodes:
+        node.doc_string = stem
     return nodes
 
 
