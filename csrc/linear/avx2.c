@@ -7,19 +7,11 @@
 #define STEP static __attribute__((target("avx2,fma,f16c,popcnt")))
 #define INLINE STEP inline __attribute__((always_inline))
 
-enum { LANES = 8 };
+enum { LANES = 8, TILE_VECTORS = 2 };
 typedef float Floats __attribute__((vector_size(32)));
 typedef double Doubles __attribute__((vector_size(32)));
 typedef int32_t Ints __attribute__((vector_size(32)));
 typedef Ints Weights;
-
-INLINE int float_vectors(int rows) {
-    return rows == 1 ? 8 : rows == 2 ? 4 : 2;
-}
-
-INLINE int rounded_vectors(int rows) {
-    return (void)rows, 2;
-}
 
 INLINE Floats fused(Floats a, Floats b, Floats sum) {
     return _mm256_fmadd_ps(a, b, sum);

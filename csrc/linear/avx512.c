@@ -8,19 +8,11 @@
     static __attribute__((target("avx512f,avx512bw,avx512dq,avx512vl,avx512vnni,fma,popcnt")))
 #define INLINE STEP inline __attribute__((always_inline))
 
-enum { LANES = 16 };
+enum { LANES = 16, TILE_VECTORS = 4 };
 typedef float Floats __attribute__((vector_size(64)));
 typedef double Doubles __attribute__((vector_size(64)));
 typedef int32_t Ints __attribute__((vector_size(64)));
 typedef Ints Weights;
-
-INLINE int float_vectors(int rows) {
-    return (void)rows, 4;
-}
-
-INLINE int rounded_vectors(int rows) {
-    return (void)rows, 4;
-}
 
 INLINE Floats fused(Floats a, Floats b, Floats sum) {
     return _mm512_fmadd_ps(a, b, sum);

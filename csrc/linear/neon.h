@@ -8,19 +8,11 @@
 #define STEP static
 #define INLINE STEP inline __attribute__((always_inline))
 
-enum { LANES = 4 };
+enum { LANES = 4, TILE_VECTORS = 4 };
 typedef float32x4_t Floats;
 typedef float64x2_t Doubles;
 typedef int32x4_t Ints;
 typedef int8x16_t Weights;
-
-INLINE int float_vectors(int rows) {
-    return rows <= 2 ? 8 : 4;
-}
-
-INLINE int rounded_vectors(int rows) {
-    return (void)rows, 4;
-}
 
 INLINE Floats fused(Floats a, Floats b, Floats sum) {
     return vfmaq_f32(sum, a, b);

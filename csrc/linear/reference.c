@@ -83,14 +83,15 @@ static void round_row(const float *x, int64_t inputs, const Rounded *rounded, in
     while (count_from(x, inputs, level) < bulk) level -= SMALLEST_NORMAL;
     const uint32_t limit = (uint32_t)least(level + OUTLIER_BITS * SMALLEST_NORMAL, INFINITE);
 
-    int32_t *outliers = rounded->outliers + row * outlier_pitch(rounded);
-    outliers[0] = 0;
+    Outlier *outliers = rounded->outliers + row * most_outliers(rounded);
+    int32_t count = 0;
     for (int64_t first = 0; first < rounded->inputs; first += size) {
         uint32_t largest = 0;
         for (int64_t k = first; k < first + size; k++) {
             const uint32_t magnitude = magnitude_at(x, inputs, k);
             if (magnitude < limit && magnitude > largest) largest = magnitude;
-            if (magnitude >= limit && level < INFINITE) outliers[++outliers[0]] = (int32_t)k;
+            if (magnitude >= limit && level < INFINITE)
+                outliers[count++] = (Outlier){(int32_t)k, x[k]};
         }
         Group *group = group_at(rounded, row, first);
         *group = (Group){.scale = level < INFINITE ? float_of_bits(largest) * (1.0f / 127) : NAN};
@@ -101,6 +102,7 @@ static void round_row(const float *x, int64_t inputs, const Rounded *rounded, in
             group->sum += code;
         }
     }
+    rounded->outlier_counts[row] = count;
 }
 
 static void multiply_rounded(const Tile *tile) {
@@ -125,12 +127,12 @@ static void multiply_rounded(const Tile *tile) {
 static void add_outliers(const Tile *tile) {
     for (int row = 0; row < tile->rows; row++) {
         const Rounded *rounded = tile->rounded;
-        const int32_t *outliers = rounded->outliers + (tile->row + row) * outlier_pitch(rounded);
+        const Outlier *outliers = rounded->outliers + (tile->row + row) * most_outliers(rounded);
         for (int column = 0; column < tile->strip->panels * ARENA_PANEL; column++) {
             float *sum = &tile->sums[row * STRIP + column];
-            for (int32_t i = 1; i <= outliers[0]; i++)
-                *sum = fmaf(tile->x[row * tile->x_pitch + outliers[i]],
-                            weight_of(tile->strip, column, outliers[i]), *sum);
+            for (int32_t i = 0; i < rounded->outlier_counts[tile->row + row]; i++)
+                *sum = fmaf(outliers[i].value, weight_of(tile->strip, column, outliers[i].input),
+                            *sum);
         }
     }
 }

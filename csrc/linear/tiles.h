@@ -1,4 +1,4 @@
-/* What each instruction set provides. linear.c cuts a product into these steps.
+/* What each instruction set provides. pieces.c cuts a product into these steps.
  *
  * A strip is a few neighbouring panels, and a tile is a few rows of x by one strip. Every set gives
  * the bits of reference.c, which is the definition of each step. */
@@ -12,9 +12,10 @@ enum {
     STRIP = PANELS * ARENA_PANEL, /* its outputs */
     TILE_ROWS = 6,
     CHUNK = 16,
-    PACKED_ROWS = 2, /* the most that `multiply` takes with weights other than float32 */
-    GROUP = 32,      /* the most inputs that are rounded with one scale */
-    OUTLIER_BITS = 3 /* see `round_row` in reference.c */
+    ROW_AHEAD = 8192, /* how far ahead of itself one rounded row asks for codes, in bytes */
+    PACKED_ROWS = 2,  /* the most that `multiply` takes with weights other than float32 */
+    GROUP = 32,       /* the most inputs that are rounded with one scale */
+    OUTLIER_BITS = 3  /* see `round_row` in reference.c */
 };
 
 /* A strip with fewer than PANELS panels repeats its last one, so that all may be read. */
@@ -33,13 +34,19 @@ typedef struct {
     int32_t sum; /* of the codes */
 } Group;
 
+typedef struct {
+    int32_t input;
+    float value;
+} Outlier;
+
 /* Rounded rows of x. */
 typedef struct {
     int64_t inputs;    /* padded to whole blocks */
     int group_bits;    /* a group is 1 << group_bits inputs */
     bool is_split;     /* for 4-bit weights: of every 8 codes, the even ones come first */
     Group *groups;     /* [tiles, groups of a row, TILE_ROWS], which a tile reads in order */
-    int32_t *outliers; /* for each row their number, then the inputs that have them */
+    Outlier *outliers; /* [rows, most_outliers] */
+    int32_t *outlier_counts;
 } Rounded;
 
 /* Weights that are needed later, so that memory works while a tile computes. It asks for `count`
@@ -47,6 +54,7 @@ typedef struct {
 typedef struct {
     const char *next;
     int64_t step, count;
+    bool is_passing; /* see `prefetch_line` */
 } Ahead;
 
 typedef struct {
@@ -78,7 +86,7 @@ typedef struct {
     /* The same, where each two floats of x, the strip and the sums are one double. */
     void (*multiply_doubles)(const Tile *tile);
     void (*multiply_rounded)(const Tile *tile);
-    void (*add_outliers)(const Tile *tile); /* to any number of rows, for all inputs from 0 */
+    void (*add_outliers)(const Tile *tile); /* those of all inputs */
     /* Writes weights other than float32 as floats [PANELS, ARENA_RUN, ARENA_PANEL], aligned to 64
      * bytes. */
     void (*unpack)(const Tile *tile, float *to);
@@ -106,6 +114,24 @@ INTERNAL const Instructions *instructions_reference(void);
 /* Writes `count` weights of one output, from input `first` on, `step` floats apart. */
 INTERNAL void read_weights(const arena_matrix *matrix, int64_t output, int64_t first, int64_t count,
                            float *to, int64_t step);
+
+/* Weights are read once in a run, and would push all else out of the caches. A passing line spares
+ * them. That gains up to a tenth on AMD. Elsewhere it is not measured, and may skip a cache. */
+static inline __attribute__((always_inline)) void prefetch_line(const void *address,
+                                                                bool is_passing) {
+    if (is_passing)
+        __builtin_prefetch(address, 0, 0);
+    else
+        __builtin_prefetch(address, 0, 2);
+}
+
+static inline bool prefers_passing_lines(void) {
+#ifdef __x86_64__
+    return __builtin_cpu_is("amd");
+#else
+    return false;
+#endif
+}
 
 static inline int64_t least(int64_t a, int64_t b) {
     return a < b ? a : b;
@@ -140,8 +166,7 @@ static inline Group *group_at(const Rounded *rounded, int64_t row, int64_t input
     return rounded->groups + (in_tiles >> rounded->group_bits) * TILE_ROWS + row % TILE_ROWS;
 }
 
-/* The length of a row of `Rounded.outliers`. */
-static inline int64_t outlier_pitch(const Rounded *rounded) {
+static inline int64_t most_outliers(const Rounded *rounded) {
     return rounded->inputs / 8 + 8;
 }
 

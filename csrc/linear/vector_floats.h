@@ -39,6 +39,10 @@ INLINE Floats splat(float value) {
     return value - (Floats){0}; /* + would lose a -0 */
 }
 
+INLINE Floats as_floats(Ints values) {
+    return __builtin_convertvector(values, Floats);
+}
+
 INLINE Floats load_floats(arena_format format, const char *from, int64_t index) {
     if (format == ARENA_FLOAT32) return load(from + index * 4);
     return format == ARENA_FLOAT16 ? load_halves(from + index * 2) : load_bfloats(from + index * 2);
@@ -68,13 +72,13 @@ INLINE const char *values_of(arena_format format, const Strip *strip, int v) {
 INLINE Floats dequantize(int bits, const char *codes, int64_t input, Ints zeros, Floats scales) {
     const Ints words = (Ints)load(codes + (input * bits >> 5) * LINE);
     const Ints centred = (words >> (int)(input * bits & 31) & ((1 << bits) - 1)) - zeros;
-    return __builtin_convertvector(centred, Floats) * scales;
+    return as_floats(centred) * scales;
 }
 
 /* The requests that go with one chunk or group of so many vectors. */
 INLINE void ask(Ahead *ahead, int vectors) {
     for (int64_t i = ahead->count * vectors / PANEL_VECTORS; i > 0; i--, ahead->next += ahead->step)
-        __builtin_prefetch(ahead->next, 0, 2);
+        prefetch_line(ahead->next, ahead->is_passing);
 }
 
 /* `rows` by `vectors` sums in registers, from vector `v0` on. With no rows, it unpacks. */
@@ -125,6 +129,12 @@ INLINE void multiply_strip(int rows, int vectors, arena_format format, const Til
         multiply_block(rows, vectors, format, tile, panel * PANEL_VECTORS, &ahead, unpacked);
 }
 
+/* Fewer rows leave registers for more chains, which hide each other's latency. */
+INLINE int float_vectors(int rows) {
+    const int wanted = rows == 1 ? 8 : rows == 2 ? 2 * TILE_VECTORS : TILE_VECTORS;
+    return wanted < STRIP_VECTORS ? wanted : STRIP_VECTORS;
+}
+
 INLINE void multiply_float32(int rows, const Tile *tile) {
     if (float_vectors(rows) > PANEL_VECTORS && tile->strip->panels == 1)
         multiply_strip(rows, PANEL_VECTORS, ARENA_FLOAT32, tile, NULL);
@@ -155,7 +165,7 @@ STEP void multiply(const Tile *tile) {
 /* Past the last row, that one is computed again and not stored. */
 STEP void multiply_doubles(const Tile *tile) {
     const Strip *strip = tile->strip;
-    const int vectors = float_vectors(TILE_ROWS);
+    const int vectors = TILE_VECTORS;
     for (int v0 = 0; v0 < strip->panels * PANEL_VECTORS; v0 += vectors) {
         const float *x[TILE_ROWS];
         Doubles sums[TILE_ROWS][STRIP_VECTORS], weights[STRIP_VECTORS];

@@ -44,7 +44,8 @@ INLINE void round_groups(int size, const float *x, int64_t inputs, const Rounded
     const Rounded rounded = *given;
     const int64_t level = level_of(x, inputs) * (int64_t)SMALLEST_NORMAL;
     const int32_t below = (int32_t)least(level + OUTLIER_BITS * SMALLEST_NORMAL, INFINITE) - 1;
-    int32_t *outliers = rounded.outliers + row * outlier_pitch(&rounded), count = 0;
+    Outlier *outliers = rounded.outliers + row * most_outliers(&rounded);
+    int32_t count = 0;
     Group *group = group_at(&rounded, row, 0);
 
     for (int64_t first = 0; first < rounded.inputs; first += size, group += TILE_ROWS) {
@@ -64,8 +65,10 @@ INLINE void round_groups(int size, const float *x, int64_t inputs, const Rounded
                 values[v] = (Floats)((Ints)values[v] & (magnitudes(values[v]) <= below));
                 largest = larger(largest, magnitudes(values[v]));
             }
-            for (; found && level < INFINITE; found &= found - 1)
-                outliers[++count] = (int32_t)first + __builtin_ctz(found);
+            for (; found && level < INFINITE; found &= found - 1) {
+                const int64_t k = first + __builtin_ctz(found);
+                outliers[count++] = (Outlier){(int32_t)k, x[k]};
+            }
         }
         const float range = float_of_bits((uint32_t)largest_lane(largest));
         Ints nearest[GROUP / LANES], sum = {0};
@@ -75,7 +78,7 @@ INLINE void round_groups(int size, const float *x, int64_t inputs, const Rounded
         group->scale = level < INFINITE ? range * (1.0f / 127) : NAN;
         group->sum = sum_of_lanes(sum);
     }
-    outliers[0] = count;
+    rounded.outlier_counts[row] = count;
 }
 
 STEP void round_row(const float *x, int64_t inputs, const Rounded *rounded, int64_t row) {
@@ -91,8 +94,29 @@ INLINE Ints splat_codes(const int8_t *four) {
     return (Ints){0} + word;
 }
 
-/* The integer sums of one group fill the registers, so the float sums of a large block stay in the
- * cache: a load and a store for every eight dot products. */
+/* The weights for one half of the 8 inputs from `k` on: their first 4, or at 4 bits the even ones.
+ */
+INLINE Weights weights_at(int bits, const char *values, int64_t k, int half) {
+    if (bits == 8) return as_weights(bits, (Ints)load(values + k * ARENA_PANEL + half * LINE));
+    return as_weights(bits, (Ints)load(values + k * ARENA_PANEL / 2) >> 4 * half & 0x0f0f0f0f);
+}
+
+/* From the dot products with a group's codes to those with its codes less their zero points. */
+INLINE void centre_dots(int rows, int vectors, int bits, const Strip *strip, int v0, int64_t block,
+                        const Group *groups, Ints dots[][STRIP_VECTORS]) {
+    if (__builtin_expect(strip->zero_points[0] != NULL, 0)) {
+        EACH(v, vectors) {
+            const Ints zeros = zero_points_of(bits, strip, v0 + v, block) - centre(bits);
+            EACH(r, rows) dots[r][v] -= zeros * groups[r].sum;
+        }
+    } else if (centre(bits) != 1 << (bits - 1)) {
+        EACH(r, rows)
+        EACH(v, vectors) dots[r][v] -= ((Ints){0} + groups[r].sum) * (1 << (bits - 1));
+    }
+}
+
+/* The integer sums of one group fill the registers, so the float sums stay in the cache: a load and
+ * a store for every eight dot products. */
 INLINE void multiply_rounded_block(int rows, int vectors, int bits, const Tile *tile, int v0,
                                    Ahead *ahead) {
     const Strip *strip = tile->strip;
@@ -100,12 +124,9 @@ INLINE void multiply_rounded_block(int rows, int vectors, int bits, const Tile *
     const Group *groups = group_at(tile->rounded, tile->row, tile->first);
     const char *values[STRIP_VECTORS];
     EACH(v, vectors) values[v] = values_of(ARENA_UINT8, strip, v0 + v);
-
-    const bool is_small = rows * vectors <= 4;
-    float *to = tile->sums + v0 * LANES;
-    Floats sums[TILE_ROWS][STRIP_VECTORS];
-    if (!tile->adds) EACH(r, rows) EACH(v, vectors) store(to + r * STRIP + v * LANES, (Floats){0});
-    if (is_small) EACH(r, rows) EACH(v, vectors) sums[r][v] = load(to + r * STRIP + v * LANES);
+    float *sums = tile->sums + v0 * LANES;
+    if (!tile->adds)
+        EACH(r, rows) EACH(v, vectors) store(sums + r * STRIP + v * LANES, (Floats){0});
 
     for (int64_t k = tile->first, end = k + tile->count; k < end; groups += TILE_ROWS) {
         const int64_t block = k >> strip->block_bits;
@@ -116,12 +137,7 @@ INLINE void multiply_rounded_block(int rows, int vectors, int bits, const Tile *
         do {
             EACH(half, 2) {
                 Weights weights[STRIP_VECTORS];
-                EACH(v, vectors) {
-                    const Ints words =
-                        (Ints)load(values[v] + k * bits * 2 + (bits == 8) * half * LINE);
-                    weights[v] =
-                        as_weights(bits, bits == 8 ? words : words >> 4 * half & 0x0f0f0f0f);
-                }
+                EACH(v, vectors) weights[v] = weights_at(bits, values[v], k, half);
                 EACH(r, rows) {
                     const Ints four = splat_codes(codes + r * sizeof(Group) + 4 * half);
                     EACH(v, vectors) dots[r][v] = add_dots(bits, dots[r][v], weights[v], four);
@@ -130,39 +146,66 @@ INLINE void multiply_rounded_block(int rows, int vectors, int bits, const Tile *
             k += 8, codes += 8;
         } while (codes < stop);
         EACH(r, rows) EACH(v, vectors) dots[r][v] = whole_dots(bits, dots[r][v]);
+        centre_dots(rows, vectors, bits, strip, v0, block, groups, dots);
 
-        if (__builtin_expect(strip->zero_points[0] != NULL, 0)) {
-            EACH(v, vectors) {
-                const Ints zeros = zero_points_of(bits, strip, v0 + v, block) - centre(bits);
-                EACH(r, rows) dots[r][v] -= zeros * groups[r].sum;
-            }
-        } else if (centre(bits) != 1 << (bits - 1)) {
-            EACH(r, rows) EACH(v, vectors) dots[r][v] -= ((Ints){0} + groups[r].sum) << (bits - 1);
-        }
         Floats scales[STRIP_VECTORS];
         EACH(v, vectors) scales[v] = scales_of(strip, v0 + v, block);
         EACH(r, rows) {
             const Floats scale = splat(groups[r].scale);
             EACH(v, vectors) {
-                float *sum = to + r * STRIP + v * LANES;
-                const Floats dot = __builtin_convertvector(dots[r][v], Floats);
-                if (is_small)
-                    sums[r][v] = fused(dot, scale * scales[v], sums[r][v]);
-                else
-                    store(sum, fused(dot, scale * scales[v], load(sum)));
+                float *sum = sums + r * STRIP + v * LANES;
+                store(sum, fused(as_floats(dots[r][v]), scale * scales[v], load(sum)));
             }
         }
-        __asm__("" : "+r"(to)); /* or the compiler keeps a second copy of the sums on the stack */
+        __asm__("" : "+r"(sums)); /* or the compiler keeps a second copy of them on the stack */
     }
-    if (is_small) EACH(r, rows) EACH(v, vectors) store(to + r * STRIP + v * LANES, sums[r][v]);
+}
+
+/* One row waits for memory, which is fastest when it is read in order: a panel at a time. */
+INLINE void multiply_rounded_row(int size, int bits, const Tile *tile) {
+    const Strip *strip = tile->strip;
+    const bool is_passing = tile->ahead.is_passing;
+    const int scale_bytes = ARENA_PANEL * bits_of(strip->scale_format) / 8;
+    for (int panel = 0; panel < strip->panels; panel++) {
+        const Group *group = group_at(tile->rounded, tile->row, tile->first);
+        const char *values = strip->values[panel];
+        float *to = tile->sums + panel * ARENA_PANEL;
+        Floats sums[PANEL_VECTORS];
+        EACH(v, PANEL_VECTORS) sums[v] = tile->adds ? load(to + v * LANES) : (Floats){0};
+        for (int64_t k = tile->first, end = k + tile->count; k < end;
+             k += size, group += TILE_ROWS) {
+            const int64_t block = k >> strip->block_bits;
+            const char *later = values + k * bits * 2 + ROW_AHEAD;
+            EACH(i, size * bits / 32) prefetch_line(later + i * LINE, is_passing);
+            prefetch_line(strip->scales[panel] + block * scale_bytes + ROW_AHEAD / 8, is_passing);
+            Ints dots[2][STRIP_VECTORS]; /* two chains, each half as long */
+            EACH(half, 2) EACH(v, PANEL_VECTORS) dots[half][v] = (Ints){0};
+            EACH(i, size / 8) EACH(half, 2) EACH(v, PANEL_VECTORS) {
+                const Weights weights = weights_at(bits, values + v * LANES * 4, k + 8 * i, half);
+                const Ints four = splat_codes(group->codes + 8 * i + 4 * half);
+                dots[half][v] = add_dots(bits, dots[half][v], weights, four);
+            }
+            EACH(v, PANEL_VECTORS)
+            dots[0][v] = whole_dots(bits, dots[0][v]) + whole_dots(bits, dots[1][v]);
+            centre_dots(1, PANEL_VECTORS, bits, strip, panel * PANEL_VECTORS, block, group, dots);
+            EACH(v, PANEL_VECTORS) {
+                const Floats scales = scales_of(strip, panel * PANEL_VECTORS + v, block);
+                sums[v] = fused(as_floats(dots[0][v]), group->scale * scales, sums[v]);
+            }
+        }
+        EACH(v, PANEL_VECTORS) store(to + v * LANES, sums[v]);
+    }
 }
 
 INLINE void multiply_rounded_strip(int rows, int bits, const Tile *tile) {
-    /* One row waits for memory, which is fastest when it is read in order: a panel at a time. */
-    const int vectors = rows == 1 ? PANEL_VECTORS : rounded_vectors(rows);
     Ahead ahead = tile->ahead;
-    for (int panel = 0; panel < tile->strip->panels; panel += vectors / PANEL_VECTORS)
-        multiply_rounded_block(rows, vectors, bits, tile, panel * PANEL_VECTORS, &ahead);
+    if (rows > 1)
+        for (int panel = 0; panel < tile->strip->panels; panel += TILE_VECTORS / PANEL_VECTORS)
+            multiply_rounded_block(rows, TILE_VECTORS, bits, tile, panel * PANEL_VECTORS, &ahead);
+    else if (1 << tile->rounded->group_bits == GROUP)
+        multiply_rounded_row(GROUP, bits, tile);
+    else
+        multiply_rounded_row(GROUP / 2, bits, tile);
 }
 
 STEP void multiply_rounded(const Tile *tile) {
@@ -175,19 +218,20 @@ STEP void multiply_rounded(const Tile *tile) {
 
 INLINE void add_outliers_at(int bits, const Tile *tile) {
     const Strip *strip = tile->strip;
+    const Rounded *rounded = tile->rounded;
     for (int row = 0; row < tile->rows; row++) {
-        const Rounded *rounded = tile->rounded;
-        const int32_t *outliers = rounded->outliers + (tile->row + row) * outlier_pitch(rounded);
-        for (int32_t i = 1; i <= outliers[0]; i++) {
-            const int64_t input = outliers[i], block = input >> strip->block_bits;
-            const Floats factor = splat(tile->x[row * tile->x_pitch + input]);
-            EACH(v, STRIP_VECTORS) {
-                const Floats weights =
-                    dequantize(bits, values_of(ARENA_UINT8, strip, v), input,
-                               zero_points_of(bits, strip, v, block), scales_of(strip, v, block));
-                float *sum = tile->sums + row * STRIP + v * LANES;
-                store(sum, fused(factor, weights, load(sum)));
-            }
+        const Outlier *outlier = rounded->outliers + (tile->row + row) * most_outliers(rounded);
+        for (int32_t left = rounded->outlier_counts[tile->row + row]; left; left--, outlier++) {
+            const int64_t input = outlier->input, block = input >> strip->block_bits;
+            const Floats factor = splat(outlier->value);
+            Floats weights[STRIP_VECTORS];
+            EACH(v, STRIP_VECTORS)
+            weights[v] =
+                dequantize(bits, values_of(ARENA_UINT8, strip, v), input,
+                           zero_points_of(bits, strip, v, block), scales_of(strip, v, block));
+            float *sums = tile->sums + row * STRIP;
+            EACH(v, STRIP_VECTORS)
+            store(sums + v * LANES, fused(factor, weights[v], load(sums + v * LANES)));
         }
     }
 }
