@@ -84,6 +84,14 @@ INLINE int centre(int bits) {
     return bits == 8 ? 128 : 0;
 }
 
+INLINE int rounded_vectors(int bits) {
+    return bits == 8 ? 1 : 2;
+}
+
+INLINE bool has_short_dots(int bits) {
+    return bits == 4;
+}
+
 INLINE Weights as_weights(int bits, Ints codes) {
     return bits == 8 ? codes ^ (int32_t)0x80808080 : codes;
 }
@@ -98,7 +106,9 @@ INLINE Ints add_dots(int bits, Ints sums, Weights weights, Ints four) {
         sums += widen_pairs(_mm256_maddubs_epi16(_mm256_abs_epi8(w), _mm256_sign_epi8(x, w)));
     else
         sums = (Ints)_mm256_add_epi16((__m256i)sums, _mm256_maddubs_epi16(w, x));
-    __asm__("" : "+x"(sums)); /* or the compiler adds later, and spills the products meanwhile */
+    __asm__ volatile(
+        ""
+        : "+x"(sums)); /* or the compiler adds later, and spills the products meanwhile */
     return sums;
 }
 

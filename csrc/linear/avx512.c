@@ -75,13 +75,21 @@ INLINE int centre(int bits) {
     return (void)bits, 0;
 }
 
+INLINE int rounded_vectors(int bits) {
+    return (void)bits, TILE_VECTORS;
+}
+
+INLINE bool has_short_dots(int bits) {
+    return (void)bits, false;
+}
+
 INLINE Weights as_weights(int bits, Ints codes) {
     return (void)bits, codes;
 }
 
 /* With the intrinsic, GCC 12 copies each sum to another register and back. */
 INLINE Ints add_dots(int bits, Ints sums, Weights weights, Ints four) {
-    __asm__("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(weights), "v"(four));
+    __asm__ volatile("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(weights), "v"(four));
     return (void)bits, sums;
 }
 

@@ -51,7 +51,7 @@ static uintptr_t plan(Job *job, const arena_linear *linear, const arena_threads 
         rounded->outliers = take(&scratch, rows * most_outliers(rounded), sizeof(Outlier));
         rounded->outlier_counts = take(&scratch, rows, sizeof(int32_t));
     }
-    job->unpacked_at = least(rows, BAND_ROWS) * STRIP;
+    job->unpacked_at = parts_of(least(rows, BAND_ROWS), TILE_ROWS) * TILE_ROWS * STRIP;
     job->up_at = job->unpacked_at + (job->unpacks ? PANELS * PANEL_FLOATS : 0);
     job->workspace_floats = job->up_at + (matrix->outputs % ARENA_PANEL ? linear->rank * STRIP : 0);
     job->workspaces = take(&scratch, job->workers * job->workspace_floats, sizeof(float));
@@ -73,6 +73,13 @@ static void prepare_rows(void *argument, size_t task) {
             job->steps->project(job->x + at, linear->down, inputs, rank,
                                 job->projected + row * rank);
     }
+}
+
+/* The last tile may compute them, and stray bits as floats can be slow. */
+static void clear_spare_rows(const Rounded *rounded, int64_t rows) {
+    for (int64_t k = 0; k < rounded->inputs; k += 1 << rounded->group_bits)
+        memset(group_at(rounded, rows, k), 0,
+               (size_t)(TILE_ROWS - rows % TILE_ROWS) * sizeof(Group));
 }
 
 /* Takes neighbouring pieces, so that it reads weights in order, and ever fewer, so that all threads
@@ -121,6 +128,7 @@ void arena_linear_run(const arena_linear *linear, const arena_threads *threads, 
             job.preparers = tasks_for(threads, (double)(rows * inputs) / INPUTS_FOR_A_THREAD, rows);
             run_tasks(threads, prepare_rows, &job, job.preparers);
         }
+        if (job.rounds && rows % TILE_ROWS && rows > 1) clear_spare_rows(&job.rounded, rows);
         cut_into_pieces(&job);
         run_tasks(threads, take_pieces, &job, job.workers);
     }

@@ -77,6 +77,14 @@ INLINE int centre(int bits) {
     return bits == 8 ? 128 : 0;
 }
 
+INLINE int rounded_vectors(int bits) {
+    return (void)bits, TILE_VECTORS;
+}
+
+INLINE bool has_short_dots(int bits) {
+    return (void)bits, false;
+}
+
 INLINE Weights as_weights(int bits, Ints codes) {
     return (Weights)(bits == 8 ? codes ^ (int32_t)0x80808080 : codes);
 }

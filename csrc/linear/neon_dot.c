@@ -7,11 +7,18 @@
 #include <sys/auxv.h>
 #endif
 
-/* Compilers disagree on how to enable the intrinsic for one function, and assemblers do not. */
+/* Compilers disagree on how to enable the intrinsic for one function, so this tells the assembler.
+ */
+#ifdef __ARM_FEATURE_DOTPROD
+#define ALLOW_DOTS ""
+#else
+#define ALLOW_DOTS ".arch armv8.2-a+dotprod\n\t"
+#endif
+
 INLINE Ints add_dots(int bits, Ints sums, Weights weights, Ints four) {
-    __asm__(".arch_extension dotprod\n\tsdot %0.4s, %1.16b, %2.16b"
-            : "+w"(sums)
-            : "w"(weights), "w"(four));
+    __asm__ volatile(ALLOW_DOTS "sdot %0.4s, %1.16b, %2.16b"
+                     : "+w"(sums)
+                     : "w"(weights), "w"(four));
     return (void)bits, sums;
 }
 

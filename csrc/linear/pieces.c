@@ -106,11 +106,14 @@ static void unpack(const Piece *piece, const Tile *tile, float *to) {
 static void multiply_run(const Piece *piece, int64_t first, int64_t count, int64_t inputs) {
     const Job *job = piece->job;
     const int64_t x_pitch = job->linear.matrix.inputs;
-    Tile tile = {.strip = &piece->weights,
+    const float *x = job->x + piece->row * x_pitch + first;
+    Tile tile = {.x = x,
+                 .strip = &piece->weights,
                  .first = first,
                  .count = count,
                  .x_pitch = x_pitch,
                  .rounded = &job->rounded,
+                 .sums = piece->workspace,
                  .sums_pitch = STRIP,
                  .adds = first > 0,
                  .ahead.is_passing = prefers_passing_lines()};
@@ -137,7 +140,7 @@ static void multiply_run(const Piece *piece, int64_t first, int64_t count, int64
         job->rounds ? job->steps->multiply_rounded : job->steps->multiply;
     for (int64_t done = 0; done < piece->rows; done += TILE_ROWS) {
         tile.row = piece->row + done, tile.rows = (int)least(TILE_ROWS, piece->rows - done);
-        if (!job->rounds && count) tile.x = job->x + tile.row * x_pitch + first;
+        tile.x = x + done * x_pitch;
         tile.sums = piece->workspace + (count < inputs ? done * STRIP : 0);
         if (first + count < inputs)
             multiply(&tile);

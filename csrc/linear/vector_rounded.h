@@ -101,26 +101,12 @@ INLINE Weights weights_at(int bits, const char *values, int64_t k, int half) {
     return as_weights(bits, (Ints)load(values + k * ARENA_PANEL / 2) >> 4 * half & 0x0f0f0f0f);
 }
 
-/* From the dot products with a group's codes to those with its codes less their zero points. */
-INLINE void centre_dots(int rows, int vectors, int bits, const Strip *strip, int v0, int64_t block,
-                        const Group *groups, Ints dots[][STRIP_VECTORS]) {
-    if (__builtin_expect(strip->zero_points[0] != NULL, 0)) {
-        EACH(v, vectors) {
-            const Ints zeros = zero_points_of(bits, strip, v0 + v, block) - centre(bits);
-            EACH(r, rows) dots[r][v] -= zeros * groups[r].sum;
-        }
-    } else if (centre(bits) != 1 << (bits - 1)) {
-        EACH(r, rows)
-        EACH(v, vectors) dots[r][v] -= ((Ints){0} + groups[r].sum) * (1 << (bits - 1));
-    }
-}
-
 /* The integer sums of one group fill the registers, so the float sums stay in the cache: a load and
- * a store for every eight dot products. */
-INLINE void multiply_rounded_block(int rows, int vectors, int bits, const Tile *tile, int v0,
-                                   Ahead *ahead) {
+ * a store for every eight dot products. With a branch in between, compilers spill them. */
+INLINE void multiply_groups(int rows, int size, int bits, bool has_zero_points, const Tile *tile,
+                            int v0, Ahead *ahead) {
+    const int vectors = rounded_vectors(bits);
     const Strip *strip = tile->strip;
-    const int size = 1 << tile->rounded->group_bits;
     const Group *groups = group_at(tile->rounded, tile->row, tile->first);
     const char *values[STRIP_VECTORS];
     EACH(v, vectors) values[v] = values_of(ARENA_UINT8, strip, v0 + v);
@@ -128,43 +114,43 @@ INLINE void multiply_rounded_block(int rows, int vectors, int bits, const Tile *
     if (!tile->adds)
         EACH(r, rows) EACH(v, vectors) store(sums + r * STRIP + v * LANES, (Floats){0});
 
-    for (int64_t k = tile->first, end = k + tile->count; k < end; groups += TILE_ROWS) {
+    for (int64_t k = tile->first, end = k + tile->count; k < end; k += size, groups += TILE_ROWS) {
         const int64_t block = k >> strip->block_bits;
-        ask(ahead, vectors);
-        Ints dots[TILE_ROWS][STRIP_VECTORS];
-        EACH(r, rows) EACH(v, vectors) dots[r][v] = (Ints){0};
-        const int8_t *codes = groups->codes, *stop = codes + size;
-        do {
-            EACH(half, 2) {
-                Weights weights[STRIP_VECTORS];
-                EACH(v, vectors) weights[v] = weights_at(bits, values[v], k, half);
-                EACH(r, rows) {
-                    const Ints four = splat_codes(codes + r * sizeof(Group) + 4 * half);
-                    EACH(v, vectors) dots[r][v] = add_dots(bits, dots[r][v], weights[v], four);
-                }
-            }
-            k += 8, codes += 8;
-        } while (codes < stop);
-        EACH(r, rows) EACH(v, vectors) dots[r][v] = whole_dots(bits, dots[r][v]);
-        centre_dots(rows, vectors, bits, strip, v0, block, groups, dots);
-
-        Floats scales[STRIP_VECTORS];
+        if (v0 % PANEL_VECTORS == 0) ask(ahead, vectors < PANEL_VECTORS ? PANEL_VECTORS : vectors);
+        Floats scales[TILE_VECTORS];
+        Ints dots[TILE_ROWS][TILE_VECTORS], zeros[TILE_VECTORS];
         EACH(v, vectors) scales[v] = scales_of(strip, v0 + v, block);
-        EACH(r, rows) {
-            const Floats scale = splat(groups[r].scale);
-            EACH(v, vectors) {
-                float *sum = sums + r * STRIP + v * LANES;
-                store(sum, fused(as_floats(dots[r][v]), scale * scales[v], load(sum)));
+        if (has_zero_points) {
+            EACH(v, vectors) zeros[v] = centre(bits) - zero_points_of(bits, strip, v0 + v, block);
+            __asm__("" : "+m"(zeros));
+        } else {
+            EACH(v, vectors) zeros[v] = (Ints){0} + (centre(bits) - (1 << (bits - 1)));
+        }
+        __asm__("" : "+m"(scales), "+r"(sums)); /* These wait in memory, and only there. */
+
+        EACH(r, rows)
+        EACH(v, vectors) dots[r][v] = has_short_dots(bits) ? (Ints){0} : zeros[v] * groups[r].sum;
+        EACH(i, size / 4) {
+            Weights weights[TILE_VECTORS];
+            EACH(v, vectors) weights[v] = weights_at(bits, values[v], k + i / 2 * 8, i % 2);
+            EACH(r, rows) {
+                const Ints four = splat_codes(groups[r].codes + 4 * i);
+                EACH(v, vectors) dots[r][v] = add_dots(bits, dots[r][v], weights[v], four);
             }
         }
-        __asm__("" : "+r"(sums)); /* or the compiler keeps a second copy of them on the stack */
+        EACH(r, rows) EACH(v, vectors) {
+            if (has_short_dots(bits))
+                dots[r][v] = whole_dots(bits, dots[r][v]) + zeros[v] * groups[r].sum;
+            float *sum = sums + r * STRIP + v * LANES;
+            store(sum, fused(as_floats(dots[r][v]), groups[r].scale * scales[v], load(sum)));
+        }
     }
 }
 
 /* One row waits for memory, which is fastest when it is read in order: a panel at a time. */
 INLINE void multiply_rounded_row(int size, int bits, const Tile *tile) {
     const Strip *strip = tile->strip;
-    const bool is_passing = tile->ahead.is_passing;
+    const bool is_passing = tile->ahead.is_passing, has_zero_points = strip->zero_points[0];
     const int scale_bytes = ARENA_PANEL * bits_of(strip->scale_format) / 8;
     for (int panel = 0; panel < strip->panels; panel++) {
         const Group *group = group_at(tile->rounded, tile->row, tile->first);
@@ -185,35 +171,52 @@ INLINE void multiply_rounded_row(int size, int bits, const Tile *tile) {
                 const Ints four = splat_codes(group->codes + 8 * i + 4 * half);
                 dots[half][v] = add_dots(bits, dots[half][v], weights, four);
             }
-            EACH(v, PANEL_VECTORS)
-            dots[0][v] = whole_dots(bits, dots[0][v]) + whole_dots(bits, dots[1][v]);
-            centre_dots(1, PANEL_VECTORS, bits, strip, panel * PANEL_VECTORS, block, group, dots);
             EACH(v, PANEL_VECTORS) {
-                const Floats scales = scales_of(strip, panel * PANEL_VECTORS + v, block);
-                sums[v] = fused(as_floats(dots[0][v]), group->scale * scales, sums[v]);
+                const int in_strip = panel * PANEL_VECTORS + v;
+                Ints dot = whole_dots(bits, dots[0][v]) + whole_dots(bits, dots[1][v]);
+                if (has_zero_points)
+                    dot +=
+                        (centre(bits) - zero_points_of(bits, strip, in_strip, block)) * group->sum;
+                else
+                    dot += (centre(bits) - (1 << (bits - 1))) * group->sum;
+                sums[v] = fused(as_floats(dot), group->scale * scales_of(strip, in_strip, block),
+                                sums[v]);
             }
         }
         EACH(v, PANEL_VECTORS) store(to + v * LANES, sums[v]);
     }
 }
 
-INLINE void multiply_rounded_strip(int rows, int bits, const Tile *tile) {
+/* To keep the code small, a tile may compute more rows than it has. Their memory exists. */
+INLINE void multiply_rounded_at(int bits, const Tile *tile) {
+    const bool has_whole_groups = 1 << tile->rounded->group_bits == GROUP;
+    if (tile->rows == 1) {
+        if (has_whole_groups)
+            multiply_rounded_row(GROUP, bits, tile);
+        else
+            multiply_rounded_row(GROUP / 2, bits, tile);
+        return;
+    }
     Ahead ahead = tile->ahead;
-    if (rows > 1)
-        for (int panel = 0; panel < tile->strip->panels; panel += TILE_VECTORS / PANEL_VECTORS)
-            multiply_rounded_block(rows, TILE_VECTORS, bits, tile, panel * PANEL_VECTORS, &ahead);
-    else if (1 << tile->rounded->group_bits == GROUP)
-        multiply_rounded_row(GROUP, bits, tile);
-    else
-        multiply_rounded_row(GROUP / 2, bits, tile);
+    for (int v = 0; v < tile->strip->panels * PANEL_VECTORS; v += rounded_vectors(bits)) {
+        if (!has_whole_groups)
+            multiply_groups(TILE_ROWS, GROUP / 2, bits, true, tile, v, &ahead);
+        else if (tile->strip->zero_points[0])
+            multiply_groups(TILE_ROWS, GROUP, bits, true, tile, v, &ahead);
+        else if (tile->rows > 4)
+            multiply_groups(TILE_ROWS, GROUP, bits, false, tile, v, &ahead);
+        else if (tile->rows > 2)
+            multiply_groups(4, GROUP, bits, false, tile, v, &ahead);
+        else
+            multiply_groups(2, GROUP, bits, false, tile, v, &ahead);
+    }
 }
 
 STEP void multiply_rounded(const Tile *tile) {
-    if (tile->strip->format == ARENA_UINT8) {
-        WITH_ROWS(tile->rows, multiply_rounded_strip, 8, tile)
-    } else {
-        WITH_ROWS(tile->rows, multiply_rounded_strip, 4, tile)
-    }
+    if (tile->strip->format == ARENA_UINT8)
+        multiply_rounded_at(8, tile);
+    else
+        multiply_rounded_at(4, tile);
 }
 
 INLINE void add_outliers_at(int bits, const Tile *tile) {
