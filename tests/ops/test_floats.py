@@ -210,6 +210,17 @@ def test_in_a_function_that_holds_its_matrix(tmp_path):
     assert_runs_like(source, model, {"x": X})
 
 
+def test_in_a_function_that_is_given_its_matrix(tmp_path):
+    text = """(float[n, 70] x) => (float[n, 75] y, float[n, 75] z) {
+            y = local.Layer(x, w)  z = local.Layer(x, v) }
+        <domain: "local", opset_import: ["": 18]>
+        Layer (a, rows) => (b) { columns = Transpose(rows)  b = MatMul(a, columns) }"""
+    source = build(text, w=W.T, v=W.T + 1)
+    model = lowered(source, tmp_path)
+    assert operators(model).count("MatMulFloat_v1") == 2
+    assert_runs_like(source, model, {"x": X})
+
+
 def test_a_model_from_before_functions_gains_no_inputs(tmp_path):
     text = "(float[n, 70] x, float[70, 75] w, float[75] b) => (float[n, 75] y)"
     source = build(text + "{ p = MatMul(x, w)  y = Mul(p, b) }", 8, 3, w=W, b=normal(75))

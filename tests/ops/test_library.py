@@ -69,7 +69,8 @@ def test_our_header_agrees_with_onnxruntimes_own(real, tmp_path):
         facts += [f"offsetof({name}, {field})" for field in re.findall(r"\(\*(\w+)\)", body)]
     assert len(facts) > 50
     lines = "".join(f'printf("%zu {fact}\\n", (size_t){fact});' for fact in facts)
-    source = '#include <stdio.h>\n#include "ort/onnxruntime_abi.h"\nint main(void) {' + lines + "}"
+    source = "".join(f"#include <{name}.h>\n" for name in ("stddef", "stdio", "ort/onnxruntime_abi"))
+    source += "int main(void) {" + lines + "}"
     printed = []
     for flags in [], own:
         output_of(CC, *FLAGS, *flags, "-xc", "-", "-o", tmp_path / "facts", input=source)

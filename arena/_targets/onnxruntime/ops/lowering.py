@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from arena._graph.calls import inline_calls
 from arena._graph.data import Data, Memo, Type, read
 from arena._graph.ir import Body, Op, Value
 from arena._graph.program import Program
@@ -24,6 +25,8 @@ def lower(program: Program, memo: Memo = read) -> None:
     if program.is_for_training or program.main.opset < OLDEST_OPSET:
         return
     program.prune()
+    if program.functions:
+        inline_calls(program, _passes_a_matrix)
     lowered = store(program, readers_in(program), memo)
     bodies = {reader.body for reader, _ in lowered}
     only_reader = {body: _only_readers(body) for body in bodies}
@@ -39,6 +42,11 @@ def lower(program: Program, memo: Memo = read) -> None:
     for body in bodies:
         body.ops = [new for op in body.ops for new in replacements.get(op, [op])]
     program.prune()
+
+
+def _passes_a_matrix(call: Op) -> bool:
+    constants = (value for value in call.reads if value.data is not None and not value.is_small)
+    return call.domain != DOMAIN and any(len(value.shape or ()) == 2 for value in constants)
 
 
 def _only_readers(body: Body) -> dict[Value, Op]:
