@@ -116,14 +116,13 @@ class Model:
 
     def _keep_threads(self, threads):
         """As llama.cpp's own programs do. Otherwise it starts its threads anew for each token."""
-        folder = Path(self._api.__file__).with_name("lib")
-        base, cpu = (ctypes.CDLL(str(folder / f"libggml-{part}.so")) for part in ("base", "cpu"))
+        # Through libllama, which has loaded ggml. The folder holds further copies of that.
+        native = ctypes.CDLL(str(Path(self._api.__file__).with_name("lib") / "libllama.so"))
         parameters = ctypes.create_string_buffer(4096)  # Room for a `ggml_threadpool_params`.
-        base.ggml_threadpool_params_init(parameters, threads)
-        cpu.ggml_threadpool_new.restype = ctypes.c_void_p
-        pool = ctypes.c_void_p(cpu.ggml_threadpool_new(parameters))
-        attach = ctypes.CDLL(str(folder / "libllama.so")).llama_attach_threadpool
-        attach(ctypes.c_void_p(self._context), pool, pool)
+        native.ggml_threadpool_params_init(parameters, threads)
+        native.ggml_threadpool_new.restype = ctypes.c_void_p
+        pool = ctypes.c_void_p(native.ggml_threadpool_new(parameters))
+        native.llama_attach_threadpool(ctypes.c_void_p(self._context), pool, pool)
 
     def rewind(self, length=0):
         """Forget all tokens after the first `length`."""
