@@ -13,18 +13,19 @@ from benchmarks.harness import Benchmark, Figure
 
 GENERATED = "<!-- `python -m benchmarks --write` rewrites everything below this line. -->\n"
 
-_HEADER = ("What", "arena", "Peer", "Peer's figure", "Ratio", "Target")
+_HEADER = ("What", "arena", "Peers (ratio)", "Target")
 _PACKAGES = ("numpy", "ml-dtypes", "onnx", "onnx-ir", "onnxruntime", "onnxscript", "onnxsim")
-_PACKAGES += ("onnxslim", "iree-base-compiler", "safetensors", "memray")
+_PACKAGES += ("onnxslim", "iree-base-compiler", "safetensors", "memray", "torch", "peft")
 
 
 def section(name: str, function: Benchmark, figures: Iterable[Figure]) -> str:
     """A benchmark's heading, the first paragraph of its docstring, and its table."""
     summary = " ".join((inspect.getdoc(function) or "").partition("\n\n")[0].split())
-    rows = [_HEADER, *map(_row, figures)]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    rows.insert(1, tuple("-" * width for width in widths))
-    lines = [f"| {' | '.join(map(str.ljust, row, widths))} |\n" for row in rows]
+    groups: dict[tuple[str, str], list[Figure]] = {}
+    for figure in figures:
+        groups.setdefault((figure.what, _amount(figure.ours, figure.unit)), []).append(figure)
+    rows = [(*key, _peers(group), _verdicts(group)) for key, group in groups.items()]
+    lines = [f"|{'|'.join(row)}|\n" for row in (_HEADER, ["---"] * len(_HEADER), *rows)]
     return f"### {name}\n\n{textwrap.fill(summary, 100)}\n\n{''.join(lines)}"
 
 
@@ -40,20 +41,32 @@ def with_sections(page: str, sections: Iterable[str]) -> str:
     return "\n".join(parts)
 
 
-def _row(figure: Figure) -> tuple[str, ...]:
-    def amount(value: float | None) -> str:
-        return "" if value is None else f"{_number(value)} {figure.unit}".strip()
+def _peers(group: list[Figure]) -> str:
+    def described(figure: Figure) -> str:
+        ratio = f" ({_number(figure.ours / figure.theirs)})" if figure.theirs > 0 else ""
+        return f"{figure.peer} {_amount(figure.theirs, figure.unit)}{ratio}"
 
-    targets = []
-    if figure.max_ratio is not None:
-        targets.append(f"≤ {_number(figure.max_ratio)} x")
-    if figure.at_most is not None:
-        targets.append(f"≤ {amount(figure.at_most)}")
-    if figure.at_least is not None:
-        targets.append(f"≥ {amount(figure.at_least)}")
-    verdict = f"{', '.join(targets)}: {'met' if figure.met else '**missed**'}" if targets else ""
-    ratio = f"{_number(figure.ours / figure.theirs)} x" if (figure.theirs or 0) > 0 else ""
-    return figure.what, amount(figure.ours), figure.peer, amount(figure.theirs), ratio, verdict
+    return "; ".join(described(figure) for figure in group if figure.theirs is not None)
+
+
+def _verdicts(group: list[Figure]) -> str:
+    verdicts = {}
+    for figure in group:
+        targets = []
+        if figure.max_ratio is not None:
+            whose = f" {figure.peer}" * (len(group) > 1)
+            targets.append(f"≤{_number(figure.max_ratio)}x{whose}")
+        if figure.at_most is not None:
+            targets.append(f"≤{_amount(figure.at_most, figure.unit)}")
+        if figure.at_least is not None:
+            targets.append(f"≥{_amount(figure.at_least, figure.unit)}")
+        if targets:
+            verdicts[f"{', '.join(targets)}: {'met' if figure.met else '**missed**'}"] = None
+    return "; ".join(verdicts)
+
+
+def _amount(value: float, unit: str) -> str:
+    return f"{_number(value)} {unit}".strip()
 
 
 def _number(value: float) -> str:

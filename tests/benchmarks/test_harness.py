@@ -29,14 +29,20 @@ def test_a_failed_command_gives_no_figure():
 @pytest.mark.parametrize(
     ("target", "verdict"),
     [
-        ({"max_ratio": 0.5}, "≤ 0.5 x: met"),
-        ({"max_ratio": 0.4}, "≤ 0.4 x: **missed**"),
-        ({"at_most": 1}, "≤ 1 s: **missed**"),
-        ({"at_least": 3}, "≥ 3 s: **missed**"),
+        ({"max_ratio": 0.5}, "≤0.5x: met"),
+        ({"max_ratio": 0.4}, "≤0.4x: **missed**"),
+        ({"at_most": 1}, "≤1 s: **missed**"),
+        ({"at_least": 3}, "≥3 s: **missed**"),
     ],
 )
 def test_a_missed_target_is_shown(target, verdict):
     assert verdict in tables.section("a.b", command, [Figure("x", 2, "s", "peer", 4, **target)])
+
+
+def test_a_figure_stands_once_beside_all_its_peers():
+    figures = [Figure("x", 2, "s", "a", 4, max_ratio=1), Figure("x", 2, "s", "b", 1)]
+    row = tables.section("a.b", command, figures).splitlines()[-1]
+    assert row == "|x|2 s|a 4 s (0.5); b 1 s (2)|≤1x a: met|"
 
 
 def test_rewriting_the_page_keeps_its_prose_and_every_section():
