@@ -13,6 +13,8 @@ from arena._lazy.linear import LAYOUT_VERSION, PANEL
 from arena._lazy.operations import Boxed, Lazy, lazy
 from arena._lazy.program import Node
 
+_LONG_PANEL = 2048
+
 
 def panels(matrix: Handle, dtype: DType) -> Lazy:
     """`dtype` is the matrix's, or a float type into which every CPU rounds it alike."""
@@ -54,4 +56,9 @@ def _copy(source: Array, target: Array) -> None:
     native.read_memory(native.address_of(source), native.address_of(target), selection)
 
 
-_PANELS = Boxed("panels", LAYOUT_VERSION, kernel=_fill, favoured=lambda _: set())
+def _favoured(node: Node) -> set[int]:
+    """A few whole panels take only a short run from each row of a transposed source."""
+    return node.operands[0].favoured_axes & {0} if node.shape[1] > _LONG_PANEL else set()
+
+
+_PANELS = Boxed("panels", LAYOUT_VERSION, kernel=_fill, favoured=_favoured)

@@ -24,6 +24,7 @@ _CHUNK_BYTES = 4 << 20
 _BAND_BYTES = 8 << 20
 _CHUNKS_IN_A_BAND = 8
 _BAND_ITEMS_FOR_TWO_THREADS = 512 << 10
+_FEWEST_COLUMNS = 16  # for a thread: with fewer, both read the same lines
 _COPY_BYTES = 256 << 10  # stays in the CPU's cache between a read and a write
 
 
@@ -144,7 +145,7 @@ def _chunks_of_bands(
         for corner, extent in _bands(program.loops, items):
             source_of(blob)
             steps, half = contiguous_strides(extent, item), extent[-1] // 2
-            if items < _BAND_ITEMS_FOR_TWO_THREADS or not half:
+            if items < _BAND_ITEMS_FOR_TWO_THREADS or half < _FEWEST_COLUMNS:
                 evaluator.fill(draft.address, corner, extent)
             else:
                 # Each takes half of the columns, so that its runs of the operand stay as long.
