@@ -62,16 +62,14 @@ INLINE Ints larger(Ints a, Ints b) {
     return (Ints)_mm256_max_epi32((__m256i)a, (__m256i)b);
 }
 
-INLINE int32_t largest_lane(Ints values) {
-    values = larger(values, (Ints)_mm256_permute4x64_epi64((__m256i)values, 0x4e));
-    values = larger(values, (Ints)_mm256_shuffle_epi32((__m256i)values, 0x4e));
-    return larger(values, (Ints)_mm256_shuffle_epi32((__m256i)values, 0xb1))[0];
+INLINE Ints even_lanes(Ints a, Ints b) {
+    return (Ints)_mm256_permute4x64_epi64((__m256i)_mm256_shuffle_ps((Floats)a, (Floats)b, 0x88),
+                                          0xd8);
 }
 
-INLINE int32_t sum_of_lanes(Ints values) {
-    values += (Ints)_mm256_permute4x64_epi64((__m256i)values, 0x4e);
-    values += (Ints)_mm256_shuffle_epi32((__m256i)values, 0x4e);
-    return values[0] + values[1];
+INLINE Ints odd_lanes(Ints a, Ints b) {
+    return (Ints)_mm256_permute4x64_epi64((__m256i)_mm256_shuffle_ps((Floats)a, (Floats)b, 0xdd),
+                                          0xd8);
 }
 
 INLINE uint32_t lanes_above(Ints values, int32_t limit) {
@@ -116,7 +114,7 @@ INLINE Ints whole_dots(int bits, Ints sums) {
     return bits == 8 ? sums : widen_pairs((__m256i)sums);
 }
 
-#include "linear/vector_rounded.h"
+#include "linear/vector.h"
 
 const Instructions *instructions_avx2(void) {
     static const Instructions avx2 = INSTRUCTIONS("avx2");

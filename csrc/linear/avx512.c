@@ -59,12 +59,16 @@ INLINE Ints larger(Ints a, Ints b) {
     return (Ints)_mm512_max_epi32((__m512i)a, (__m512i)b);
 }
 
-INLINE int32_t largest_lane(Ints values) {
-    return _mm512_reduce_max_epi32((__m512i)values);
+INLINE Ints even_lanes(Ints a, Ints b) {
+    const __m512i order =
+        _mm512_setr_epi32(0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30);
+    return (Ints)_mm512_permutex2var_epi32((__m512i)a, order, (__m512i)b);
 }
 
-INLINE int32_t sum_of_lanes(Ints values) {
-    return _mm512_reduce_add_epi32((__m512i)values);
+INLINE Ints odd_lanes(Ints a, Ints b) {
+    const __m512i order =
+        _mm512_setr_epi32(1, 3, 5, 7, 9, 11, 13, 15, 17, 19, 21, 23, 25, 27, 29, 31);
+    return (Ints)_mm512_permutex2var_epi32((__m512i)a, order, (__m512i)b);
 }
 
 INLINE uint32_t lanes_above(Ints values, int32_t limit) {
@@ -97,7 +101,7 @@ INLINE Ints whole_dots(int bits, Ints sums) {
     return (void)bits, sums;
 }
 
-#include "linear/vector_rounded.h"
+#include "linear/vector.h"
 
 const Instructions *instructions_avx512(void) {
     static const Instructions avx512 = INSTRUCTIONS("avx512");

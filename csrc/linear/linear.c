@@ -45,6 +45,7 @@ static uintptr_t plan(Job *job, const arena_linear *linear, const arena_threads 
         Rounded *rounded = &job->rounded;
         rounded->inputs = parts_of(inputs, matrix->block) * matrix->block;
         rounded->group_bits = __builtin_ctzll((uint64_t)least(matrix->block, GROUP));
+        rounded->headroom = matrix->format == ARENA_UINT4 ? 4 : 3; /* coarse weights hide more */
         rounded->is_split = matrix->format == ARENA_UINT4;
         const int64_t groups = parts_of(rows, TILE_ROWS) * (rounded->inputs >> rounded->group_bits);
         rounded->groups = take(&scratch, groups * TILE_ROWS, sizeof(Group));

@@ -10,7 +10,7 @@ INLINE Ints add_dots(int bits, Ints sums, Weights weights, Ints four) {
     return (void)bits, vpadalq_s16(sums, vpaddq_s16(low, high));
 }
 
-#include "linear/vector_rounded.h"
+#include "linear/vector.h"
 
 const Instructions *instructions_neon(void) {
     static const Instructions neon = INSTRUCTIONS("neon");

@@ -60,12 +60,12 @@ INLINE Ints larger(Ints a, Ints b) {
     return vmaxq_s32(a, b);
 }
 
-INLINE int32_t largest_lane(Ints values) {
-    return vmaxvq_s32(values);
+INLINE Ints even_lanes(Ints a, Ints b) {
+    return vuzp1q_s32(a, b);
 }
 
-INLINE int32_t sum_of_lanes(Ints values) {
-    return vaddvq_s32(values);
+INLINE Ints odd_lanes(Ints a, Ints b) {
+    return vuzp2q_s32(a, b);
 }
 
 INLINE uint32_t lanes_above(Ints values, int32_t limit) {

@@ -22,7 +22,7 @@ INLINE Ints add_dots(int bits, Ints sums, Weights weights, Ints four) {
     return (void)bits, sums;
 }
 
-#include "linear/vector_rounded.h"
+#include "linear/vector.h"
 
 const Instructions *instructions_neon_dot(void) {
     static const Instructions neon_dot = INSTRUCTIONS("neon-dot");

@@ -78,13 +78,15 @@ static int64_t count_from(const float *x, int64_t inputs, uint32_t magnitude) {
  * but for a row that is full of infinities and NaN: its results are NaN. */
 static void round_row(const float *x, int64_t inputs, const Rounded *rounded, int64_t row) {
     const int64_t nonzero = count_from(x, inputs, SMALLEST_NORMAL);
-    const int64_t bulk = least(nonzero, nonzero / 8 + 8), size = 1 << rounded->group_bits;
+    const int64_t bulk = bulk_of(nonzero), size = 1 << rounded->group_bits;
     uint32_t level = bulk ? INFINITE : SMALLEST_NORMAL;
     while (count_from(x, inputs, level) < bulk) level -= SMALLEST_NORMAL;
-    const uint32_t limit = (uint32_t)least(level + OUTLIER_BITS * SMALLEST_NORMAL, INFINITE);
+    const uint32_t limit =
+        (uint32_t)least(level + (uint32_t)rounded->headroom * SMALLEST_NORMAL, INFINITE);
 
     Outlier *outliers = rounded->outliers + row * most_outliers(rounded);
     int32_t count = 0;
+    if (level == INFINITE) outliers[count++] = (Outlier){0, NAN};
     for (int64_t first = 0; first < rounded->inputs; first += size) {
         uint32_t largest = 0;
         for (int64_t k = first; k < first + size; k++) {
@@ -94,10 +96,11 @@ static void round_row(const float *x, int64_t inputs, const Rounded *rounded, in
                 outliers[count++] = (Outlier){(int32_t)k, x[k]};
         }
         Group *group = group_at(rounded, row, first);
-        *group = (Group){.scale = level < INFINITE ? float_of_bits(largest) * (1.0f / 127) : NAN};
+        *group = (Group){.scale = float_of_bits(largest) * (1.0f / 127)};
+        const float factor = 127 / fmaxf(float_of_bits(largest), LEAST_RANGE);
         for (int64_t k = first; k < first + size; k++) {
             const float value = k < inputs && magnitude_at(x, inputs, k) < limit ? x[k] : 0;
-            const int8_t code = (int8_t)rintf(value * codes_per_unit(float_of_bits(largest)));
+            const int8_t code = (int8_t)rintf(value * factor);
             group->codes[place_of_code(rounded, k - first)] = code;
             group->sum += code;
         }

@@ -11,6 +11,9 @@
 
 enum { MAGNITUDE = 0x7fffffff, INFINITE = 0x7f800000, SMALLEST_NORMAL = 0x00800000 };
 
+/* A group with a smaller range is rounded as if it had this one, whose reciprocal is finite. */
+#define LEAST_RANGE 0x1p-120f
+
 static inline uint32_t bits_of_float(float value) {
     uint32_t bits;
     memcpy(&bits, &value, sizeof bits);
@@ -58,11 +61,6 @@ static inline void set_float(arena_format format, void *items, int64_t index, fl
         ((float *)items)[index] = value;
     else
         ((uint16_t *)items)[index] = half_of_float(value);
-}
-
-/* For a group whose largest magnitude is `range`. The floor keeps it finite. */
-static inline float codes_per_unit(float range) {
-    return 127 / (range > 0x1p-120f ? range : 0x1p-120f);
 }
 
 /* Of one output in a panel that is `width` wide. */

@@ -15,7 +15,6 @@ enum {
     ROW_AHEAD = 8192, /* how far ahead of itself one rounded row asks for codes, in bytes */
     PACKED_ROWS = 2,  /* the most that `multiply` takes with weights other than float32 */
     GROUP = 32,       /* the most inputs that are rounded with one scale */
-    OUTLIER_BITS = 3  /* see `round_row` in reference.c */
 };
 
 /* A strip with fewer than PANELS panels repeats its last one, so that all may be read. */
@@ -43,6 +42,7 @@ typedef struct {
 typedef struct {
     int64_t inputs;    /* padded to whole blocks */
     int group_bits;    /* a group is 1 << group_bits inputs */
+    int headroom;      /* an outlier is at least 1 << headroom times the level of its row's bulk */
     bool is_split;     /* for 4-bit weights: of every 8 codes, the even ones come first */
     Group *groups;     /* [tiles, groups of a row, TILE_ROWS], which a tile reads in order */
     Outlier *outliers; /* [rows, most_outliers] */
@@ -166,8 +166,13 @@ static inline Group *group_at(const Rounded *rounded, int64_t row, int64_t input
     return rounded->groups + (in_tiles >> rounded->group_bits) * TILE_ROWS + row % TILE_ROWS;
 }
 
+/* How many of a row's nonzero values reach the level of its bulk. Fewer are outliers. */
+static inline int64_t bulk_of(int64_t nonzero) {
+    return least(nonzero, nonzero / 8 + 8);
+}
+
 static inline int64_t most_outliers(const Rounded *rounded) {
-    return rounded->inputs / 8 + 8;
+    return bulk_of(rounded->inputs);
 }
 
 static inline void run_tasks(const arena_threads *threads, void (*task)(void *, size_t),

@@ -1,20 +1,11 @@
-/* The steps on floats, for the instruction set of the file that includes this one. */
+/* The steps on floats. See vector.h for who includes this. */
 #pragma once
 
 #include <math.h>
 
 /* Loops over registers. Unrolled, their arrays never reach memory. */
 #define EACH(i, count) _Pragma("GCC unroll 16") for (int i = 0, end_ = (count); i < end_; i++)
-/* Calls `function(rows, ...)` with a constant for `rows`. */
-#define WITH_ROWS(rows, function, ...)                                                             \
-    switch (rows) {                                                                                \
-    case 1: function(1, __VA_ARGS__); break;                                                       \
-    case 2: function(2, __VA_ARGS__); break;                                                       \
-    case 3: function(3, __VA_ARGS__); break;                                                       \
-    case 4: function(4, __VA_ARGS__); break;                                                       \
-    case 5: function(5, __VA_ARGS__); break;                                                       \
-    default: function(6, __VA_ARGS__);                                                             \
-    }
+#define UNROLLED _Pragma("GCC unroll 4")
 
 enum { PANEL_VECTORS = ARENA_PANEL / LANES, STRIP_VECTORS = STRIP / LANES };
 
@@ -154,7 +145,14 @@ INLINE void multiply_packed(int rows, const Tile *tile, float *unpacked) {
 
 STEP void multiply(const Tile *tile) {
     if (tile->strip->format == ARENA_FLOAT32) {
-        WITH_ROWS(tile->rows, multiply_float32, tile)
+        switch (tile->rows) { /* each with a constant */
+        case 1: multiply_float32(1, tile); break;
+        case 2: multiply_float32(2, tile); break;
+        case 3: multiply_float32(3, tile); break;
+        case 4: multiply_float32(4, tile); break;
+        case 5: multiply_float32(5, tile); break;
+        default: multiply_float32(TILE_ROWS, tile);
+        }
     } else if (tile->rows == 1) {
         multiply_packed(1, tile, NULL);
     } else {

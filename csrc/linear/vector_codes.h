@@ -1,92 +1,7 @@
-/* The steps on rounded activations, for the instruction set of the file that includes this one. */
+/* Products of rounded rows with codes. See vector.h for who includes this. */
 #pragma once
 
 #include "linear/vector_floats.h"
-
-INLINE Ints magnitudes(Floats values) {
-    return (Ints)values & MAGNITUDE;
-}
-
-INLINE int64_t count_from(const float *x, int64_t whole, Floats rest, int32_t exponent) {
-    const int32_t below = exponent * SMALLEST_NORMAL - 1;
-    int64_t count = __builtin_popcount(lanes_above(magnitudes(rest), below));
-    _Pragma("GCC unroll 4") for (int64_t k = 0; k < whole; k += LANES) count +=
-        __builtin_popcount(lanes_above(magnitudes(load(x + k)), below));
-    return count;
-}
-
-/* The exponent of the bulk's level, or any lower one that makes no value an outlier either. */
-INLINE int32_t level_of(const float *x, int64_t inputs) {
-    const int64_t whole = inputs / LANES * LANES;
-    const Floats rest = load_first(x + whole, inputs - whole);
-    Ints largest = magnitudes(rest);
-    int64_t nonzero = __builtin_popcount(lanes_above(largest, SMALLEST_NORMAL - 1));
-    _Pragma("GCC unroll 4") for (int64_t k = 0; k < whole; k += LANES) {
-        largest = larger(largest, magnitudes(load(x + k)));
-        nonzero += __builtin_popcount(lanes_above(magnitudes(load(x + k)), SMALLEST_NORMAL - 1));
-    }
-    const int64_t bulk = least(nonzero, nonzero / 8 + 8);
-    const int32_t top = largest_lane(largest) / SMALLEST_NORMAL;
-    if (top <= OUTLIER_BITS) return 1;
-    /* The level is `low` or more, and below `high`. Most rows need one look. */
-    int32_t low = top == INFINITE / SMALLEST_NORMAL ? top : top - OUTLIER_BITS + 1, high = low + 1;
-    for (int32_t stride = 1; count_from(x, whole, rest, low) < bulk; stride *= 2)
-        high = low, low = low > stride ? low - stride : 1;
-    while (high - low > 1) {
-        const int32_t middle = (low + high) / 2;
-        *(count_from(x, whole, rest, middle) < bulk ? &high : &low) = middle;
-    }
-    return low;
-}
-
-INLINE void round_groups(int size, const float *x, int64_t inputs, const Rounded *given,
-                         int64_t row) {
-    const Rounded rounded = *given;
-    const int64_t level = level_of(x, inputs) * (int64_t)SMALLEST_NORMAL;
-    const int32_t below = (int32_t)least(level + OUTLIER_BITS * SMALLEST_NORMAL, INFINITE) - 1;
-    Outlier *outliers = rounded.outliers + row * most_outliers(&rounded);
-    int32_t count = 0;
-    Group *group = group_at(&rounded, row, 0);
-
-    for (int64_t first = 0; first < rounded.inputs; first += size, group += TILE_ROWS) {
-        Floats values[GROUP / LANES];
-        if (first + size <= inputs)
-            EACH(v, size / LANES) values[v] = load(x + first + v * LANES);
-        else
-            EACH(v, size / LANES)
-        values[v] = load_first(x + least(first + v * LANES, inputs), inputs - first - v * LANES);
-        Ints largest = magnitudes(values[0]);
-        EACH(v, size / LANES) largest = larger(largest, magnitudes(values[v]));
-        if (__builtin_expect(lanes_above(largest, below) != 0, 0)) {
-            uint32_t found = 0;
-            largest = (Ints){0};
-            EACH(v, size / LANES) {
-                found |= lanes_above(magnitudes(values[v]), below) << v * LANES;
-                values[v] = (Floats)((Ints)values[v] & (magnitudes(values[v]) <= below));
-                largest = larger(largest, magnitudes(values[v]));
-            }
-            for (; found && level < INFINITE; found &= found - 1) {
-                const int64_t k = first + __builtin_ctz(found);
-                outliers[count++] = (Outlier){(int32_t)k, x[k]};
-            }
-        }
-        const float range = float_of_bits((uint32_t)largest_lane(largest));
-        Ints nearest[GROUP / LANES], sum = {0};
-        EACH(v, size / LANES) sum += nearest[v] = nearest_ints(values[v] * codes_per_unit(range));
-        EACH(i, size / 16)
-        store_codes(group->codes + i * 16, nearest + i * PANEL_VECTORS, rounded.is_split);
-        group->scale = level < INFINITE ? range * (1.0f / 127) : NAN;
-        group->sum = sum_of_lanes(sum);
-    }
-    rounded.outlier_counts[row] = count;
-}
-
-STEP void round_row(const float *x, int64_t inputs, const Rounded *rounded, int64_t row) {
-    if (1 << rounded->group_bits == GROUP)
-        round_groups(GROUP, x, inputs, rounded, row);
-    else
-        round_groups(GROUP / 2, x, inputs, rounded, row);
-}
 
 INLINE Ints splat_codes(const int8_t *four) {
     int32_t word;
@@ -164,6 +79,9 @@ INLINE void multiply_rounded_row(int size, int bits, const Tile *tile) {
             const char *later = values + k * bits * 2 + ROW_AHEAD;
             EACH(i, size * bits / 32) prefetch_line(later + i * LINE, is_passing);
             prefetch_line(strip->scales[panel] + block * scale_bytes + ROW_AHEAD / 8, is_passing);
+            /* The address of a page takes longer to find than a line. */
+            prefetch_line((const char *)((uintptr_t)(later + 3 * ROW_AHEAD) & -(uintptr_t)4096),
+                          is_passing);
             Ints dots[2][STRIP_VECTORS]; /* two chains, each half as long */
             EACH(half, 2) EACH(v, PANEL_VECTORS) dots[half][v] = (Ints){0};
             EACH(i, size / 8) EACH(half, 2) EACH(v, PANEL_VECTORS) {
