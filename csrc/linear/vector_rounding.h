@@ -58,7 +58,7 @@ INLINE int32_t level_of(const float *x, int64_t inputs, int headroom) {
 }
 
 /* Up to LANES groups at once, so that each has a lane for its range, its scale and its sum. */
-INLINE void round_groups(int size, const float *x, int count, int32_t below, bool is_split,
+INLINE void round_groups(int size, const float *x, const float *next_row, int count, int32_t below, bool is_split,
                          Group *groups) {
     Ints each[LANES];
     EACH(g, LANES) each[g] = (Ints){0};
@@ -74,6 +74,7 @@ INLINE void round_groups(int size, const float *x, int count, int32_t below, boo
     const Floats factors = 127.0f / (Floats)larger(ranges, (Ints)splat(LEAST_RANGE));
     const Floats scales = (Floats)ranges * (1.0f / 127);
     for (int g = 0; g < count; g++) {
+        EACH(i, size / 16) __builtin_prefetch(next_row + g * size + i * 16);
         Ints codes[GROUP / LANES], sum = {0};
         EACH(v, size / LANES) {
             const Floats values = load(x + g * size + v * LANES);
@@ -99,7 +100,7 @@ INLINE void round_all_groups(int size, const float *x, int64_t inputs, int32_t b
         const float *from = count > 0 ? x + k : memset(padded, 0, sizeof padded);
         if (count <= 0 && k < inputs) memcpy(padded, x + k, (size_t)(inputs - k) * sizeof *x);
         if (count <= 0) count = 1;
-        round_groups(size, from, (int)count, below, rounded->is_split, groups);
+        round_groups(size, from, x + inputs + k, (int)count, below, rounded->is_split, groups);
     }
 }
 
