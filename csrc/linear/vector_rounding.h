@@ -58,8 +58,8 @@ INLINE int32_t level_of(const float *x, int64_t inputs, int headroom) {
 }
 
 /* Up to LANES groups at once, so that each has a lane for its range, its scale and its sum. */
-INLINE void round_groups(int size, const float *x, const float *next_row, int count, int32_t below, bool is_split,
-                         Group *groups) {
+INLINE void round_groups(int size, const float *x, const float *next_row, int count, int32_t below,
+                         bool is_split, Group *groups) {
     Ints each[LANES];
     EACH(g, LANES) each[g] = (Ints){0};
     for (int g = 0; g < count; g++) {
