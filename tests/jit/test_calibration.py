@@ -8,9 +8,10 @@ import pytest
 
 from arena import cli
 from arena.jit import Loader
+from benchmarks import models
 from tests.onnx.builders import write
 from tests.onnx.quantization.test_samples import matrices, parsed, realistic, residual
-from tests.onnx.transforms.support import outputs
+from tests.onnx.transforms.support import outputs, write_adapter
 
 WIDTH = 300  # Its codes get files of their own, and end in a part of a panel and of a block.
 SAMPLES = realistic(0, width=WIDTH)
@@ -97,3 +98,20 @@ def test_both_commands_take_the_options(model, tmp_path, capsys, command, target
     assert [weight["bits"] for weight in report["weights"]] == [8, None, 4, 8]
     assert cli.main([*map(str, words)]) == 0
     assert f"{report['error']:.3g}" in "".join(capsys.readouterr())
+
+
+@pytest.mark.ci
+def test_a_language_model_is_calibrated_once_for_shapes_and_slots(loader, tmp_path, monkeypatch):
+    cache = {
+        f"past.{at}.{kind}": np.zeros((1, 2, 0, 32)) for at in "01" for kind in ("key", "value")
+    }
+    fixed = cache | {"attention_mask": np.ones((1, 48)), "position_ids": np.arange(48)[None]}
+    tokens = np.random.default_rng(0).integers(0, 1024, (4, 1, 48))
+    options = {"bits": 4, "samples": [fixed | {"input_ids": ids} for ids in tokens]}
+    first = loader.compile(models.path("llm-tiny"), **options).report
+    monkeypatch.setattr("arena.jit._calibration.calibrate", None)
+    write_adapter(tmp_path / "lora", {"model.layers.0.self_attn.q_proj": (128, 128)})
+    for more in {"dims": {"batch": 1, "seq": 1}}, {"adapters": [tmp_path / "lora"]}:
+        report = loader.compile(models.path("llm-tiny"), **options, **more).report
+        assert report.error == first.error
+        assert [w[1:] for w in report.weights if w.bits] == [w[1:] for w in first.weights]

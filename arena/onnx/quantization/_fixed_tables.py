@@ -19,7 +19,7 @@ from arena._host.recipes import Blockwise
 
 _LINES = 12  # Rows, and as many columns, in a sample.
 _LONGEST = 8192  # Of a longer line, the sample has the middle.
-_STRETCH = 128  # The part of a line in which a recurrence or a period is looked for.
+_STRETCH = 96  # The part of a line in which a recurrence or a period is looked for.
 _SHORTEST = 8  # In a shorter line, chance makes patterns.
 _NOISE = 0.01  # Above what storing in bfloat16 adds, and below what training leaves.
 
@@ -31,8 +31,10 @@ class _Sample(NamedTuple):
 
     def either_way(self, test: Callable[[Array], Array]) -> bool:
         """Whether most rows, or most columns, pass a test."""
-        directions = (lines for lines in self[:2] if lines.shape[1] >= _SHORTEST)
-        return any(test(lines).mean() > 0.5 for lines in directions)
+        directions = (
+            each[:: 1 + len(each) // 8] for each in self[:2] if each.shape[1] >= _SHORTEST
+        )
+        return any(2 * np.count_nonzero(test(lines)) > len(lines) for lines in directions)
 
 
 def pattern_in(matrix: arena.Blob, memo: Memo) -> str | None:
@@ -40,7 +42,7 @@ def pattern_in(matrix: arena.Blob, memo: Memo) -> str | None:
     with matrix.context.speculate():
         parts = [_lines(matrix), _lines(matrix.T), matrix[:_LINES, :_LINES]]
         verdict = _JUDGE(
-            *(part.astype(np.float32).reshape(1, -1) for part in parts),
+            *(part.reshape(1, -1) for part in parts),
             block=tuple(part.size for part in parts),
             width=1,
             dtype=np.int8,
@@ -79,7 +81,7 @@ def _is_sparse(sample: _Sample) -> bool:
         return True
     sizes = np.abs(sample.rows), np.abs(sample.columns)
     masks = [size > 1e-3 * size.max(axis=1, keepdims=True) for size in sizes]
-    if max(np.median(mask.mean(axis=1)) for mask in masks) > 0.75:
+    if any(np.count_nonzero(mask) > 0.75 * mask.size for mask in masks):
         return False
     if min(sample.rows.min(), sample.columns.min()) >= 0:
         return True
@@ -107,9 +109,9 @@ def _is_orthogonal(sample: _Sample) -> bool:
     for lines in sample.rows, sample.columns:
         if len(lines) >= 3:
             units = lines / np.linalg.norm(lines, axis=1, keepdims=True)
-            cosines = np.abs(units @ units.T)[np.triu_indices(len(lines), 1)]
+            cosine = (np.abs(units @ units.T).sum() - len(lines)) / len(lines) / (len(lines) - 1)
             # Lines that have nothing to do with each other have about 1 / sqrt(length).
-            if cosines.mean() * np.sqrt(lines.shape[1]) < _NOISE:
+            if cosine * np.sqrt(lines.shape[1]) < _NOISE:
                 return True
     return False
 
@@ -124,7 +126,7 @@ def _has_symmetry(sample: _Sample) -> bool:
         (square[1:, 1:], square[:-1, :-1]),
         (square[1:, :-1], square[:-1, 1:]),
     )
-    return any(np.allclose(first, second, rtol=1e-4, atol=0) for first, second in pairs)
+    return any((np.abs(first - second) <= 1e-4 * np.abs(first)).all() for first, second in pairs)
 
 
 def _is_sorted(lines: Array) -> Array:
@@ -145,6 +147,8 @@ def _repeats(lines: Array) -> Array:
     """Whether most values of each line come again at some fixed distance."""
     lines = lines[:, _middle(lines.shape[1], _STRETCH)]
     half = lines.shape[1] // 2
+    if np.count_nonzero(np.diff(np.sort(lines)) == 0) < len(lines) * half / 3:
+        return np.zeros(len(lines), bool)
     shifted = sliding_window_view(lines, half, axis=1)
     first = shifted[:, :1]
     again = ((shifted[:, 1:] == first) & (first != 0)).sum(axis=2).max(axis=1)

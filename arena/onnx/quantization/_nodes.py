@@ -9,10 +9,11 @@ from typing import Any
 import numpy as np
 
 import arena
-from arena._graph.data import Data
+from arena._graph.data import Array, Data
 from arena._graph.ir import Op, Value
 from arena._graph.program import Program
 from arena._graph.weights import Use
+from arena._host.recipes import Blockwise
 from arena.onnx.quantization._blocks import Rounded
 from arena.onnx.quantization._selection import Weight
 from arena.onnx.quantization._settings import Settings
@@ -27,6 +28,15 @@ _OLDEST_OPSET_FOR_ARENA = 9  # In an older model, the nodes are left to onnxrunt
 # onnxruntime has no kernel for float activations and 8-bit codes: it unpacks the whole matrix in
 # every run. For one row, that takes ten times as long as two products with 4-bit codes.
 _MOST_UNPACKED = 1 << 18
+
+
+def _half(codes: Array, *, out: Array, shift: int) -> None:
+    """Four bits of each code, packed in pairs."""
+    pairs = (codes.reshape(-1).view("<u2") >> shift) & 0x0F0F
+    np.copyto(out.reshape(-1), pairs | (pairs >> 4), casting="unsafe")
+
+
+_HALF = Blockwise("quantize.half", 1, _half)
 
 
 def replace_uses(program: Program, rounded: Mapping[Weight, Rounded], settings: Settings) -> None:
@@ -60,10 +70,12 @@ class _QuantizedWeight:
         is_slow = is_multiplied and rounded.bits == 8 and weight.rows.size > _MOST_UNPACKED
         self._low: tuple[Value, Value] | None = None  # Codes and zero points of the low four bits.
         if is_slow and not settings.arena_kernels:
-            even, odd = rounded.codes[:, 0::2], rounded.codes[:, 1::2]
-            zeros = even.context.put(np.uint8(0)).broadcast_to((height, -(-count // 2)))
-            self._bits, self._codes = 4, codes("Q8_high", (even >> 4) | (odd & 0xF0))
-            self._low = codes("Q8_low", (even & 0x0F) | (odd << 4)), constant("zeros", zeros)
+            high, low = (
+                _HALF(rounded.codes, block=16, width=8, dtype=np.uint8, shift=n) for n in (4, 0)
+            )
+            zeros = low.context.put(np.uint8(0)).broadcast_to((height, -(-count // 2)))
+            self._bits, self._codes = 4, codes("Q8_high", high)
+            self._low = codes("Q8_low", low), constant("zeros", zeros)
         else:
             self._bits, self._codes = rounded.bits, codes(f"Q{rounded.bits}", rounded.codes)
         self._scales = constant("scales", rounded.scales.astype(weight.rows.dtype))

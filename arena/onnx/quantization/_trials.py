@@ -14,7 +14,7 @@ from arena._graph.data import Array, Memo, Type, is_float, pieces, read, type_of
 from arena._graph.from_proto import read_source
 from arena._graph.io.message import Serialized, walk
 from arena._graph.io.reading import Source
-from arena._graph.ir import Value
+from arena._graph.ir import Body, Value
 from arena._graph.program import Program
 from arena._graph.to_proto import to_proto
 from arena._graph.weights import uses_in
@@ -56,7 +56,7 @@ class Copies:
         """The nodes read these rows directly. Also gives the operands outside functions."""
         with self._copy(rows) as (program, twins):
             found: dict[Value, Operand] = {}
-            in_main = set(program.main.tree())
+            in_main = set(_standard_bodies(program.main))
             for number, (weight, twin) in enumerate(twins.items()):
                 home = twin.uses[0].weight.body
                 home = program.main if home in in_main else home
@@ -94,6 +94,14 @@ class Copies:
         program = read_source(_CopiedSource(self._ctx, self._model))
         program.prune()
         return program
+
+
+def _standard_bodies(body: Body) -> Iterator[Body]:
+    """Other operators, such as BeamSearch, may fail if a subgraph reads outer values."""
+    yield body
+    for op in body.ops:
+        for inner in () if op.domain else op.bodies:
+            yield from _standard_bodies(inner)
 
 
 class _CopiedSource(Source):
