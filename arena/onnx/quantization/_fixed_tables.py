@@ -48,7 +48,7 @@ def pattern_in(matrix: arena.Blob, memo: Memo) -> str | None:
             dtype=np.int8,
             widths=tuple(part.shape[1] for part in parts),
         )
-        return [None, *_PATTERNS][memo(verdict).item()]
+        return [None, *_PATTERNS][int(memo(verdict).item())]
 
 
 def _lines(matrix: arena.Blob) -> arena.Blob:
@@ -162,7 +162,7 @@ def _follows_a_recurrence(lines: Array) -> Array:
     windows = sliding_window_view(lines, order + 1, axis=1)
     windows = windows - windows.mean(axis=1, keepdims=True)
     # The last entry of R is what least squares leaves of the last column.
-    unexplained = np.abs(np.linalg.qr(windows, mode="r")[:, -1, -1])
+    unexplained = np.abs(np.asarray(np.linalg.qr(windows, mode="r"))[:, -1, -1])
     is_dense = np.count_nonzero(lines, axis=1) > 2 * order
     return np.asarray(is_dense & (unexplained < _NOISE * np.linalg.norm(windows[..., -1], axis=1)))
 

@@ -114,7 +114,7 @@ class _Movements(Observer):
         if len(moves) == self._runs:
             stacked, weight = np.stack(self._open.pop(key)[2]), expected.size / max(1, len(places))
             self._products[index] += weight * (stacked @ stacked.T)
-            self._sizes[index] += weight * (values @ values)
+            self._sizes[index] += weight * float(values @ values)
 
 
 def upgrades_in_order(

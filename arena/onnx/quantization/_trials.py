@@ -152,7 +152,7 @@ def _squares(found: Array, expected: Array) -> Sequence[float]:
             return math.inf, 0
         errors, values = errors[finite], values[finite]
     errors -= values
-    return errors @ errors, values @ values
+    return float(errors @ errors), float(values @ values)
 
 
 def _ratio(errors: float, values: float) -> float:

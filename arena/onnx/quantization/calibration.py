@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 from onnx import NodeProto
-from threadpoolctl import threadpool_limits
+from threadpoolctl import threadpool_limits  # type: ignore[import-untyped]
 
 import arena
 from arena._graph.data import Array, Memo, read
