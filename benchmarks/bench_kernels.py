@@ -77,7 +77,7 @@ def _check_agreement(ours, theirs):
 def one_thread():
     """SmolLM2-135M as onnxruntime-genai's builder exports it, against llama.cpp's Q4_0 and Q8_0.
     llama.cpp is compiled for this CPU, and counts with or without flash attention, whichever is
-    faster. A token is the median of 16. The contestants take turns, and the best of three counts."""
+    faster. A token is the median of 16. They take turns, and the best of three counts."""
     yield from _against_llama("llm-fused", 1)
 
 

@@ -43,10 +43,10 @@ def lowered(model, folder, **options):
     return proto
 
 
-def session(model, *, library=True, level=OPTIMISED, threads=1):
+def session(model, *, library=True, level=OPTIMISED, threads=1, save_to=""):
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level, options.intra_op_num_threads = level, threads
-    options.log_severity_level = 4
+    options.log_severity_level, options.optimized_model_filepath = 4, str(save_to)
     options.enable_cpu_mem_arena = False  # So that a sanitizer sees where each tensor ends.
     if library:
         options.register_custom_ops_library(LIBRARY)

@@ -199,6 +199,35 @@ def test_in_subgraphs(tmp_path, condition):
     assert_runs_like(source, model, {"c": np.array(condition), "x": X})
 
 
+def test_in_a_loop(tmp_path):
+    text = """(int64 count, float[?, 70] x) => (float[?, 70] y) {
+        y = Loop(count, "", x) <body = b (int64 i, bool go, float[?, 70] h)
+            => (bool more, float[?, 70] next) { more = Identity(go)  next = MatMul(h, w) }> }"""
+    source = build(text, w=normal(70, 70))
+    model = lowered(source, tmp_path)
+    assert "MatMulFloat_v1" in operators(model)
+    assert_runs_like(source, model, {"count": np.array(3), "x": X})
+
+
+def test_a_model_that_calls_the_standard_domain_by_its_long_name(tmp_path):
+    source = build(PRODUCT, w=W)
+    source.opset_import[0].domain = "ai.onnx"
+    model = lowered(source, tmp_path)
+    assert operators(model) == ["MatMulFloat_v1"]
+    assert_runs_like(source, model, {"x": X})
+
+
+def test_onnxruntime_fuses_the_gelu_of_torch_export_after_a_product(tmp_path):
+    text = """(float[n, 70] x) => (float[n, 75] y) {
+        p = MatMul(x, w)  d = Div(p, root)  e = Erf(d)  s = Add(e, one)
+        h = Mul(half, s)  y = Mul(p, h) }"""
+    source = build(text, w=W, root=np.float32(2**0.5), one=np.float32(1), half=np.float32(0.5))
+    model = lowered(source, tmp_path)
+    assert_runs_like(source, model, {"x": X})
+    session(model, save_to=tmp_path / "optimised.onnx")
+    assert operators(onnx.load(tmp_path / "optimised.onnx")) == ["MatMulFloat_v1", "Gelu"]
+
+
 def test_in_a_function_that_holds_its_matrix(tmp_path):
     text = """(float[n, 70] x) => (float[n, 75] y) { y = local.Layer(x) }
         <domain: "local", opset_import: ["": 18]>

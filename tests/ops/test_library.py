@@ -69,7 +69,9 @@ def test_our_header_agrees_with_onnxruntimes_own(real, tmp_path):
         facts += [f"offsetof({name}, {field})" for field in re.findall(r"\(\*(\w+)\)", body)]
     assert len(facts) > 50
     lines = "".join(f'printf("%zu {fact}\\n", (size_t){fact});' for fact in facts)
-    source = "".join(f"#include <{name}.h>\n" for name in ("stddef", "stdio", "ort/onnxruntime_abi"))
+    source = "".join(
+        f"#include <{name}.h>\n" for name in ("stddef", "stdio", "ort/onnxruntime_abi")
+    )
     source += "int main(void) {" + lines + "}"
     printed = []
     for flags in [], own:

@@ -11,6 +11,7 @@ from arena._graph.data import Data, Memo, Type, read
 from arena._graph.ir import Body, Op, Value
 from arena._graph.program import Program
 from arena._targets.onnxruntime.ops import DOMAIN
+from arena._targets.onnxruntime.ops.gelu import regroup_gelus
 from arena._targets.onnxruntime.ops.operators import OLDEST_OPSET, Operator, attributes, function
 from arena._targets.onnxruntime.ops.readers import Reader, readers_in
 from arena._targets.onnxruntime.ops.storing import Stored, store
@@ -41,6 +42,7 @@ def lower(program: Program, memo: Memo = read) -> None:
         program.add_function(function(operator, program.main.opset, names))
     for body in bodies:
         body.ops = [new for op in body.ops for new in replacements.get(op, [op])]
+        regroup_gelus(body)
     program.prune()
 
 
