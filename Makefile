@@ -13,11 +13,11 @@ demo: $(VENV)/has-demo
 	$(BIN)/python examples/demo.py $(if $(MODEL),"$(MODEL)")
 
 test: $(VENV)/has-test
-	$(BIN)/python -m pytest -q -n auto --dist worksteal -m "not ci"
+	$(BIN)/python -m pytest -q -rfEs -n auto --dist worksteal -m "not ci"
 
-# The tests that download models, or need the programs in .ci/packages.
+# The tests that download models, or need micromamba or the programs in .ci/packages.
 test-tools: $(VENV)/has-tools
-	$(BIN)/python -m pytest -q -n auto --dist worksteal -m ci
+	$(BIN)/python -m pytest -q -rfEs -n auto --dist worksteal -m ci
 
 # `make test` with each dependency at the oldest version that pyproject.toml admits.
 test-oldest:
