@@ -10,13 +10,23 @@ import pytest
 from onnx import helper, numpy_helper
 
 from arena.cli import main
+from tests.shipping.support import move_default_store
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+WITH_COMMANDS = {"README.md", "tutorial.md"}
+WITH_DOWNLOADS = WITH_COMMANDS | {"pytorch.md"}
 
 
-def blocks(page, language):
-    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+def blocks(page):
+    """Pairs of a language and code, for the blocks that are run, in the page's order."""
+    languages = "python|sh" if page.name in WITH_COMMANDS else "python"
+    return re.findall(rf"^```({languages})\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+
+
+def arena_commands(script):
+    lines = script.replace("\\\n", "").splitlines()
+    return [shlex.split(line, comments=True)[1:] for line in lines if line.startswith("arena ")]
 
 
 @pytest.fixture
@@ -40,18 +50,24 @@ def beside_a_model(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.name
+    "page",
+    [
+        pytest.param(page, id=page.name, marks=[pytest.mark.ci] * (page.name in WITH_DOWNLOADS))
+        for page in PAGES
+        if blocks(page)
+    ],
 )
-def test_python_blocks_run(page, beside_a_model):
-    namespace = {"__name__": "__main__"}
-    for number, block in enumerate(blocks(page, "python"), 1):
-        exec(compile(block, f"{page.name}, block {number}", "exec"), namespace)
-
-
-def test_the_readmes_commands_run(beside_a_model):
-    lines = [line for block in blocks(PAGES[0], "sh") for line in block.splitlines()]
-    commands = [shlex.split(line, comments=True) for line in lines if line.startswith("arena ")]
-    assert [main(command[1:]) for command in commands] == [0, 0, 0, 0]
+def test_the_code_runs(page, beside_a_model, monkeypatch):
+    move_default_store(monkeypatch, Path.cwd())
+    namespace, commands = {"__name__": "__main__"}, []
+    for number, (language, code) in enumerate(blocks(page), 1):
+        if language == "python":
+            exec(compile(code, f"{page.name}, block {number}", "exec"), namespace)
+        else:
+            for command in arena_commands(code):
+                assert main(command) == 0, command
+                commands.append(command)
+    assert commands or page.name not in WITH_COMMANDS
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
