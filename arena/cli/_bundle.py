@@ -40,7 +40,8 @@ def run(args: argparse.Namespace) -> None:
                 f"the store has no variant named {error}. Its names: {known}"
             ) from None
         bundle(variants, args.output)
-    size = sum(file.stat().st_size for file in Path(args.output).expanduser().iterdir())
+    files = filter(Path.is_file, Path(args.output).expanduser().iterdir())
+    size = sum(file.stat().st_size for file in files)
     print(
         printable(f"Wrote {', '.join(variants)} to {args.output}, which has {format_size(size)}.")
     )
