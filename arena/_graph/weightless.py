@@ -62,10 +62,10 @@ class Manifest:
 
 
 def require_weights(metadata: Mapping[str, str]) -> None:
-    """Raises ValueError for a model, given by its metadata, that still needs a checkpoint."""
+    """Raises `FormatError` for a model, given by its metadata, that still needs a checkpoint."""
     if METADATA_KEY in metadata:
         weights = Manifest.from_json(metadata[METADATA_KEY]).weights
-        raise ValueError(
+        raise FormatError(
             f"the graph has no weights, only their names: {listed(weights)}. Give it a checkpoint, "
             "with arena.onnx.bind, compile(weights=...) or --weights."
         )
