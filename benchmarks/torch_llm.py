@@ -41,5 +41,10 @@ def example(module):
     return (tokens, mask, torch.arange(5, 8).repeat(2, 1), past), {
         "input_names": [*names, *(f"past.{slot}" for slot in slots)],
         "output_names": ["logits", *(f"present.{slot}" for slot in slots)],
-        "dynamic_shapes": (new, {0: "batch", 1: "total"}, new, [{0: "batch", 2: "past"}] * len(past)),
+        "dynamic_shapes": (
+            new,
+            {0: "batch", 1: "total"},
+            new,
+            [{0: "batch", 2: "past"}] * len(past),
+        ),
     }

@@ -15,7 +15,7 @@ import torch
 # These load, save and sample. They name many settings, and take no part in a model's forward().
 _PLUMBING = re.compile(
     r"(builtins|abc|typing|torch|huggingface_hub|transformers\."
-    r"(modeling_utils|configuration_utils|generation|utils|distributed|models\.auto"
+    r"(modeling_utils|configuration_utils|generation|utils|distributed|models\.auto|.*\.generation_\w+"
     r"|integrations\.(peft|accelerate|hub_kernels)))(\.|$)"
 )
 _CONFIG = re.compile(r"config$|cfg$", re.IGNORECASE)
@@ -33,11 +33,12 @@ class Reads:
         self._words: set[str] = set()
         self._reads_anything = False
         used = {base for each in (*classes, *config_classes) for base in each.__mro__}
-        files = {sys.modules.get(x.__module__) for x in used if not _PLUMBING.match(x.__module__)}
-        models = {file for file in files if file and file.__name__.startswith("transformers")}
-        helpers = {helper for file in models for helper in _imported_by(file)} - files
+        self._used = {x for x in used if not _PLUMBING.match(x.__module__)}
+        files = {sys.modules.get(x.__module__) for x in self._used}
+        models = {sys.modules.get(x.__module__) for x in self._used if _is_model_or_config(x)}
+        helpers = {helper for file in filter(None, models) for helper in _imported_by(file)}
         for file in filter(None, files | helpers):
-            self._read_file(file, used, is_helper=file in helpers)
+            self._read_file(file, is_model=file in models, is_helper=file in helpers)
 
     def may_read(self, setting: str) -> bool:
         """For a setting that the configuration has. Code may reach it under any variable."""
@@ -45,23 +46,21 @@ class Reads:
             return True
         return self._reads_anything or setting in self._words or setting in self.settings
 
-    def _read_file(self, file: ModuleType, used: set[type], *, is_helper: bool) -> None:
+    def _read_file(self, file: ModuleType, *, is_model: bool, is_helper: bool) -> None:
         try:
             statements = ast.parse(inspect.getsource(file)).body
         except (OSError, TypeError):  # Typed at a prompt. A mere wrapper is no cause for doubt.
-            own = (x for x in used if x.__module__ == file.__name__)
-            self._reads_anything |= any(hasattr(x, "base_model_prefix") for x in own)
+            self._reads_anything |= is_model
             return
-        # Of a user's script, only the classes: the rest sets things up.
-        is_script = file.__name__ == "__main__"
         for statement in statements:
-            defined = getattr(file, statement.name, None) if type(statement) is ast.ClassDef else None
+            defined = getattr(file, getattr(statement, "name", ""), None)
             is_layer = isinstance(defined, type) and issubclass(defined, torch.nn.Module)
-            if (is_layer and defined not in used) or (is_script and defined not in used):
-                continue
-            is_config = hasattr(defined, "model_type") and not is_layer
-            for node in _nodes(statement):
-                self._read_node(node, is_config=is_config, is_helper=is_helper)
+            is_used = isinstance(defined, type) and defined in self._used
+            # Of a user's script, only the classes count: the rest sets things up.
+            if is_used or (not is_layer and (is_model or is_helper)):
+                is_config = is_used and not is_layer and _is_model_or_config(defined)
+                for node in _nodes(statement):
+                    self._read_node(node, is_config=is_config, is_helper=not (is_model or is_used))
 
     def _read_node(self, node: ast.AST, *, is_config: bool, is_helper: bool) -> None:
         match node:
@@ -86,6 +85,10 @@ class Reads:
                 self.settings.setdefault(name, None)
 
 
+def _is_model_or_config(kind: Any) -> bool:
+    return hasattr(kind, "config_class") or hasattr(kind, "model_type")
+
+
 def _imported_by(file: ModuleType) -> Iterator[ModuleType | None]:
     for thing in vars(file).values():
         home = thing.__module__ if inspect.isfunction(thing) or inspect.isclass(thing) else ""
@@ -103,8 +106,12 @@ def _nodes(node: ast.AST) -> Iterator[ast.AST]:
         case (
             ast.FunctionDef(name="_init_weights")
             | ast.Assign([ast.Attribute(attr="padding_idx")], ast.Attribute(attr="pad_token_id"))
-            | ast.Call(func=ast.Attribute(ast.Name("nn"), "Embedding"))
         ):
+            return
+        case ast.Call(ast.Attribute(ast.Name("nn"), "Embedding"), positional, named):
+            arguments = (*positional[:2], *(x.value for x in named if x.arg != "padding_idx"))
+            for argument in (*arguments, *positional[3:]):
+                yield from _nodes(argument)
             return
     yield node
     for child in ast.iter_child_nodes(node):

@@ -7,7 +7,6 @@ Looking each weight up in whatever way finds something could put one layer's in 
 from __future__ import annotations
 
 import itertools
-import os
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping
 
@@ -130,8 +129,8 @@ def _prefixes(
         yield ((model.path, ""),)
         yield (joined(model.path, model.base_prefix), ""), (model.path, "")
     yield (("", ""),)
-    shared = os.path.commonprefix([*manifest.weights, *(f"{root}." for root in roots)])
-    for wrapper in sorted(_modules_of([shared])):
+    inside = (*manifest.weights, *(f"{root}." for root in roots))
+    for wrapper in sorted(set.intersection(*(_modules_of([path]) for path in inside))):
         yield ((wrapper, ""),)
     ends = (spelling.get(path, path) for path in (*manifest.weights[:1], *manifest.weights[-1:]))
     for name, root in itertools.product(filter(None, ends), [*roots, ""]):
