@@ -25,7 +25,8 @@ def one_thread(options):
     options.intra_op_num_threads = 1
 
 session = arena.jit.{}.session(configure=one_thread)
-feeds = dict(input_ids=np.array([[504, 3575, 282, 4649, 314]]), attention_mask=np.ones((1, 5), "i8"))
+ids = np.array([[504, 3575, 282, 4649, 314]])
+feeds = dict(input_ids=ids, attention_mask=np.ones_like(ids))
 for past in session.get_inputs()[2:]:
     feeds[past.name] = np.zeros((1, past.shape[1], 0, 64), "f4")
 print(session.run(["logits"], feeds)[0].argmax())

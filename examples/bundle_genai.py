@@ -17,7 +17,7 @@ import onnxruntime_genai as genai
 
 
 def make(built, folder, bits):
-    """Bundle the model that the builder wrote, and put its tokenizer and configuration beside it."""
+    """Bundle what the builder wrote, and put its tokenizer and configuration beside it."""
     import arena
 
     config = json.loads((built / "genai_config.json").read_text())
