@@ -191,6 +191,7 @@ def float32_text():
 def float32_images():
     """The same for one image. Convolutions stay with onnxruntime."""
     yield from _against_default("dinov2", "DINOv2", {"1 image": {"batch": 1}})
+    yield from _against_default("vit", "ViT", {"1 image": {"batch": 1}})
     yield from _against_default("resnet50", "ResNet-50", {"1 image": {"batch": 1}}, 1.1)
 
 

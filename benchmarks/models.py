@@ -194,6 +194,13 @@ _RECIPES = {
         _transformer, "distilbert/distilgpt2", _TEXT, head="AutoModelForCausalLM", use_cache=False
     ),
     "dinov2": partial(_transformer, "facebook/dinov2-small", _IMAGE, dynamo=True),
+    "vit": partial(
+        _transformer, "google/vit-base-patch16-224", _IMAGE, head="AutoModelForImageClassification"
+    ),
+    "whisper-encoder": partial(_download, "Xenova/whisper-tiny.en", "onnx/encoder_model.onnx"),
+    "whisper-decoder": partial(
+        _download, "Xenova/whisper-tiny.en", "onnx/decoder_model_merged.onnx"
+    ),
     "llm": _export_llm,
     **{name: partial(_build_fused, repository) for name, repository in FUSED.items()},
     "llm-tiny": partial(_export_llm, **_TINY),

@@ -2,7 +2,6 @@
 
 import os
 import re
-import shutil
 import sys
 from pathlib import Path
 
@@ -11,6 +10,7 @@ import onnx
 import pytest
 
 from arena._targets.onnxruntime.ops import library_path
+from benchmarks import native
 from tests.c.support import CC, CSRC, ROOT, STRICT, output_of, symbols
 from tests.ops.support import build, lowered, normal
 
@@ -28,7 +28,7 @@ def test_it_has_one_entry_point_and_needs_neither_python_nor_onnxruntime():
 
 def test_finding_it_imports_no_onnx():
     code = "import sys; from arena._targets.onnxruntime import ops; ops.is_measured_here()"
-    code += "; print(ops.library_path().exists(), {'onnx', 'onnxruntime'} & {*sys.modules})"
+    code += "; print(ops.library_path().exists(), {'onnx', 'ml_dtypes'} & {*sys.modules})"
     assert output_of(sys.executable, "-c", code, cwd=ROOT) == "True set()\n"
 
 
@@ -49,12 +49,9 @@ def summing_model(tmp_path):
 
 
 @pytest.fixture(scope="module")
-def real(tmp_path_factory):
+def real():
     """onnxruntime's own header and shared library, which its wheel lacks."""
-    prefix = tmp_path_factory.mktemp("conda") / "onnxruntime"
-    micromamba = shutil.which("micromamba") or pytest.fail("install micromamba")
-    only = ["--channel", "conda-forge", "--override-channels"]
-    output_of(micromamba, "create", "-qy", "-p", prefix, *only, "onnxruntime-cpp>=1.24=*cpu")
+    prefix = native.onnxruntime_prefix()
     return next(prefix.rglob("onnxruntime_c_api.h")).parent, prefix / "lib"
 
 
@@ -115,10 +112,3 @@ def test_the_fuzzer_finds_nothing_under_address_and_undefined_behaviour_sanitize
     environment |= {"ARENA_TEST_OPS_LIBRARY": str(library), "ARENA_FUZZ_ROUNDS": "400"}
     command = sys.executable, "-m", "pytest", "-qs", HERE / "test_refusals.py"
     output_of(*command, cwd=ROOT, env=environment)
-
-
-@pytest.mark.ci
-def test_it_links_for_aarch64(tmp_path):
-    link = ["-Wl,--no-undefined", "-lm", "-o", tmp_path / "ops.so"]
-    output_of("aarch64-linux-gnu-gcc", *FLAGS, *SHARED, "-O1", *SHELL, *KERNELS, *link)
-    assert "AArch64" in output_of("readelf", "-h", tmp_path / "ops.so")

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from arena._host.matrices import available_instructions
+from arena._host.recipes import available_instructions
 
 DOMAIN = "tensor_arena"
 
