@@ -28,7 +28,7 @@ __all__ = [
 
 def __getattr__(name: str) -> Any:
     """Import a host when it is first used, so that nobody pays for another's dependencies."""
-    if name in ("export", "jit", "mlir", "onnx", "plan", "store"):
+    if name in ("export", "jit", "mlir", "onnx", "plan", "store", "torch"):
         return importlib.import_module(f"arena.{name}")
     if name == "Store":
         return importlib.import_module("arena.store").Store

@@ -13,6 +13,7 @@ from arena._graph import cycles
 from arena._graph.from_proto import read_source
 from arena._graph.io.reading import opened
 from arena._graph.program import Program
+from arena._graph.weightless import require_weights
 from arena._host.arguments import require_context
 from arena._host.files import StrPath
 from arena._host.folding import Judge
@@ -23,11 +24,14 @@ if TYPE_CHECKING:
 
 
 @contextlib.contextmanager
-def editing(model: ir.Model, policy: arena.FoldPolicy | None = None) -> Iterator[Program]:
+def editing(
+    model: ir.Model, policy: arena.FoldPolicy | None = None, *, weightless: bool = False
+) -> Iterator[Program]:
     """`model` as a program, which is written back when the block ends.
 
     If the block raises, the model and its context are as they were. `policy` is that of the folds
-    to come: one that skips `Constant` keeps those nodes.
+    to come: one that skips `Constant` keeps those nodes. Only a block that binds a checkpoint
+    takes a `weightless` graph.
     """
     from arena._graph.from_onnx_ir import read_model
     from arena._graph.model import context_of
@@ -36,6 +40,8 @@ def editing(model: ir.Model, policy: arena.FoldPolicy | None = None) -> Iterator
     with transaction(context_of(model)) as change, cycles.paused(), np.errstate(all="ignore"):
         program = read_model(model, keep_constant_nodes=_keeps_constant_nodes(policy))
         try:
+            if not weightless:
+                require_weights(program.metadata)
             program.prune()
             yield program
             program.prune()
@@ -48,7 +54,12 @@ def editing(model: ir.Model, policy: arena.FoldPolicy | None = None) -> Iterator
 
 @contextlib.contextmanager
 def reading(
-    ctx: arena.Context, path: StrPath, policy: arena.FoldPolicy | None = None, *, keep: bool = False
+    ctx: arena.Context,
+    path: StrPath,
+    policy: arena.FoldPolicy | None = None,
+    *,
+    keep: bool = False,
+    weightless: bool = False,
 ) -> Iterator[Program]:
     """A file as a program, for `to_proto`. Unless `keep`, its blobs go when the block ends."""
     require_context(ctx)
@@ -57,6 +68,8 @@ def reading(
         with opened(ctx, path) as source:
             program = read_source(source, keep_constant_nodes=keep_constant_nodes)
         try:
+            if not weightless:
+                require_weights(program.metadata)
             program.prune()
             yield program
             if keep:

@@ -17,6 +17,7 @@ def add_options(parser: argparse.ArgumentParser, skipped: str = "weights not to 
     repeated: dict[str, Any] = {"action": "extend", "default": []}
     add("--dim", metavar="NAME=N", type=_dims, **repeated, help="fix a named dimension")
     add("--shape", metavar="INPUT=N,...", type=_shape, **repeated, help="fix an input's shape")
+    add("--weights", metavar="CHECKPOINT", help="safetensors, for a graph that has no weights")
     add("--adapter", metavar="FOLDER", action="append", help="merge a LoRA that PEFT saved")
     add("--adapter-root", metavar="PATH", help="the exported module, such as model.encoder")
     add("--bits", type=int, choices=(4, 8), help="quantise matrices and tables")
@@ -33,6 +34,7 @@ def options_of(args: argparse.Namespace) -> dict[str, Any]:
     return {
         "dims": _once("--dim", args.dim),
         "shapes": _once("--shape", args.shape),
+        "weights": args.weights,
         "adapter": adapter,
         "adapter_root": args.adapter_root,
         "bits": args.bits,

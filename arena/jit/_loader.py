@@ -84,6 +84,7 @@ class Loader:
         dims: Mapping[str, int] | None = None,
         shapes: Mapping[str, Iterable[int]] | None = None,
         values: Mapping[str, ArrayLike] | None = None,
+        weights: StrPath | None = None,
         adapter: StrPath | None = None,
         adapters: Iterable[StrPath] = (),
         adapter_root: str | None = None,
@@ -105,6 +106,8 @@ class Loader:
         store, for `open`. `adapters` leaves a slot at each module that they touch, for
         `Variant.adapter`.
 
+        `weights` is the checkpoint for a graph from `arena.torch.export`, as in `arena.onnx.bind`.
+
         Only the weights that the store lacks are computed, one at a time. A hit reads no weight and
         no graph. If the store cannot take the variant, it goes to a temporary folder, with a
         warning, unless `name` was given.
@@ -112,6 +115,7 @@ class Loader:
         if not isinstance(name, str | None):
             raise TypeError(f"name must be a str, not {type(name).__name__}")
         options = Options.of(
+            weights=weights,
             adapter=adapter,
             adapters=adapters,
             adapter_root=adapter_root,

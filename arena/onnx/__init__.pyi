@@ -8,5 +8,6 @@ from ._session import session as session
 from ._transforms.api import merge_adapter as merge_adapter
 from ._transforms.api import specialize as specialize
 from ._verify import verify as verify
+from .binding.weights import bind as bind
 from .quantization import QuantizeReport as QuantizeReport
 from .quantization.rounding import quantize as quantize

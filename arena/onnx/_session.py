@@ -13,6 +13,7 @@ from arena import Blob
 from arena._graph.io.message import Weight
 from arena._graph.packing_ops import KERNELS
 from arena._graph.protos import graphs
+from arena._graph.weightless import require_weights
 from arena._host import c_heap
 from arena.onnx._runtime import buffers
 from arena.onnx._runtime.hoisting import hoist
@@ -55,6 +56,7 @@ def session_of(
     """`session`, for what `serialize` gave. One that is not kept for many runs packs nothing."""
     import onnxruntime
 
+    require_weights({entry.key: entry.value for entry in proto.metadata_props})
     # Each distinct weight is presented as an external data file that is already in memory.
     names: dict[Blob | bytes, str] = {}
     for weight in hoist(proto, weights):

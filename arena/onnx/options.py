@@ -18,6 +18,7 @@ from numpy.typing import ArrayLike, NDArray
 from arena import FormatError
 from arena._host.files import StrPath
 from arena._host.hub import hub_name, local_path
+from arena.onnx.binding import Checkpoint
 from arena.onnx.quantization import SamplesLike, Settings
 
 if TYPE_CHECKING:
@@ -37,6 +38,7 @@ _CONFIG, _TENSORS, _PICKLED = (
 class Options:
     """Make one with `of`. The mappings are sorted by name."""
 
+    weights: Checkpoint | None
     adapter: Path | None
     slots: list[Need]
     adapter_root: str | None
@@ -49,6 +51,7 @@ class Options:
     def of(
         cls,
         *,
+        weights: StrPath | None = None,
         adapter: StrPath | None = None,
         adapters: Iterable[StrPath] = (),
         adapter_root: str | None = None,
@@ -73,6 +76,7 @@ class Options:
         if adapter_root is not None and adapter is None and not slots:
             raise ValueError("adapter_root is a path in an adapter, and needs adapter or adapters")
         return cls(
+            None if weights is None else Checkpoint.locate(weights),
             None if adapter is None else _folder(adapter),
             slots,
             adapter_root,
@@ -104,12 +108,14 @@ class Options:
 
     def sources(self) -> dict[str, Path]:
         """The options that name a file or a folder, which count by their content."""
-        return {"adapter": self.adapter} if self.adapter else {}
+        given = {"weights": self.weights.path if self.weights else None, "adapter": self.adapter}
+        return {name: path for name, path in given.items() if path}
 
     def files(self) -> dict[str, Path]:
         """Their files, each under a name that does not depend on where it lies."""
         adapter = adapter_files(self.adapter) if self.adapter else []
-        return {f"the adapter's {file.name}": file for file in adapter}
+        weights = self.weights.files() if self.weights else {}
+        return weights | {f"the adapter's {file.name}": file for file in adapter}
 
 
 def adapter_files(path: StrPath) -> list[Path]:

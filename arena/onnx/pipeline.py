@@ -1,4 +1,4 @@
-"""A variant of a model file in one go: the adapter, then the fold, then quantisation.
+"""A variant of a model file in one go: the weights, the adapter, the fold, then quantisation.
 
 Nothing here imports onnx_ir. The large weights stay lazy, and are read only through `memo`.
 Each pass is imported only if an option asks for it, so that a plain fold starts no later.
@@ -59,7 +59,7 @@ def transform_file(
     last_pass: Callable[[Program, Memo], None] | None = None,
 ) -> Transformed:
     """The variant's graph, and its weights as blobs of `ctx`. If it raises, no blob is left."""
-    with reading(ctx, path, policy, keep=True) as program:
+    with reading(ctx, path, policy, keep=True, weightless=bool(options.weights)) as program:
         report = transform(program, options, policy, progress, memo, calibrator)
         if last_pass and not program.is_for_training:
             last_pass(program, memo)
@@ -84,11 +84,11 @@ def transform(
             )
         )
 
+    set_weights(program, options, memo)
     if options.quantization:
         from arena.onnx.quantization.rounding import feeds_for, quantize_program
 
         feeds_for(program, options.quantization, options.values)  # Refuse before any work.
-    set_weights(program, options, memo)
     if options.slots:
         from arena.onnx.adapters.slots import add_slots
 
@@ -113,6 +113,10 @@ def transform(
 
 def set_weights(program: Program, options: Options, memo: Memo = read) -> None:
     """The passes that are meant to change what the model computes."""
+    if options.weights:
+        from arena.onnx.binding.weights import bind_program
+
+        bind_program(program, options.weights, memo)
     if options.adapter:
         from arena.onnx.adapters.merge import merge_program
 

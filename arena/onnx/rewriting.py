@@ -72,8 +72,9 @@ def rewrite_file(
 ) -> Rewritten:
     """`progress` counts the steps of the passes, and then starts again with the bytes written."""
     protect_inputs([target], options.files().values())
-    with reading(ctx, source, typed.for_reading()) as program:
-        input_bytes = sum(file.stat().st_size for file in program.files)
+    with reading(ctx, source, typed.for_reading(), weightless=bool(options.weights)) as program:
+        checkpoint = options.weights.files().values() if options.weights else ()
+        input_bytes = sum(file.stat().st_size for file in (*program.files, *checkpoint))
         policy = typed.for_model(program.node_counts, input_bytes)
         report = transform(program, options, policy, progress)
         strict, lossy = _verify(program, options, policy, inputs) if verify else (None, None)
@@ -93,7 +94,7 @@ def _verify(
     def original() -> Serialized:
         if not options.sources():
             return read_serialized(ctx, path)
-        with reading(ctx, path, keep=True) as unfolded:
+        with reading(ctx, path, keep=True, weightless=bool(options.weights)) as unfolded:
             set_weights(unfolded, options)
             return to_proto(unfolded)
 

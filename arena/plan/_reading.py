@@ -13,6 +13,7 @@ from arena._graph.inlining import Copies, copy_of, spell_out
 from arena._graph.ir import Body, Op
 from arena._graph.program import Program
 from arena._graph.schemas import schema_of
+from arena._graph.weightless import require_weights
 from arena.plan._errors import PlanError
 
 # Sizes are as `_size` counts them.
@@ -25,6 +26,7 @@ _NEWEST = {"": onnx.defs.onnx_opset_version(), "ai.onnx.ml": onnx.defs.onnx_ml_o
 def read(model: ir.Model) -> Program:
     """A program that shares only its constants with the model, which stays as it is."""
     try:
+        require_weights(model.metadata_props)
         program = read_model(model, borrow=True)
     except arena.FormatError as error:
         raise PlanError(f"cannot plan the model: {error}") from None

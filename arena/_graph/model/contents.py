@@ -12,6 +12,7 @@ import onnx_ir as ir
 
 import arena
 from arena._graph.model.tensor import BlobTensor, blob_of
+from arena._graph.weightless import require_weights
 
 _ORIGIN = "arena.origin"
 _Kind = ir.AttributeType
@@ -142,6 +143,7 @@ def constants(model: ir.Model) -> dict[str, arena.Blob]:
     except that types narrower than a byte are unpacked, to one element per byte.
     """
     ctx = context_of(model)
+    require_weights(model.metadata_props)
     found = [pair for pair in constant_values(model) if pair[1].dtype != ir.DataType.STRING]
     taken = {value.name for value, _ in found}
     suffixes = itertools.count(1)
