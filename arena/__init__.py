@@ -9,6 +9,8 @@ from arena._api.folding import FoldPolicy, FoldReport
 from arena._heap.errors import ArenaError, BudgetExceededError, FormatError, StaleBlobError
 from arena._heap.marking import register_tracer
 
+__version__ = "0.3.0"
+
 __all__ = [
     "ArenaError",
     "Blob",

@@ -14,7 +14,7 @@ import sys
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
-from arena import ArenaError
+from arena import ArenaError, __version__
 from arena.cli import _bundle, _compile, _export, _fold, _inspect, _plan, _store
 from arena.cli._output import printable
 
@@ -92,7 +92,7 @@ def _parser() -> argparse.ArgumentParser:
         description="Compile, store, ship, fold, inspect, export and plan large constants.",
         epilog=_EXAMPLES,
     )
-    parser.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
+    parser.add_argument("--version", action="version", version=f"arena {__version__}")
     commands = parser.add_subparsers(
         title="commands", dest="command", metavar="COMMAND", required=True
     )
@@ -111,13 +111,3 @@ class _Parser(argparse.ArgumentParser):
 
     def error(self, message: str) -> NoReturn:
         self.exit(_fail(f"{message.rstrip('.')}. See `{self.prog} --help`.", 2))
-
-
-class _Version(argparse.Action):
-    """Like argparse's own action, but looks the version up only when asked, since that is slow."""
-
-    def __call__(self, parser: argparse.ArgumentParser, *_: object, **__: object) -> NoReturn:
-        from importlib.metadata import version
-
-        print("arena", version("tensor-arena"))
-        parser.exit()

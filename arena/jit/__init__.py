@@ -1,15 +1,9 @@
-"""The JIT loader: many variants of a model, over one copy of the weights in a store."""
+"""The JIT loader: many variants of a model, over one copy of the weights in a store.
 
-from arena.jit._bundle import bundle, open_bundle
-from arena.jit._loader import Loader, NotStoredWarning, default_folder, ops_library
-from arena.jit._variant import Variant
+`__init__.pyi` lists the names. Each is imported when it is first used, so that a device which only
+opens a bundle loads nothing of the compiler or the store.
+"""
 
-__all__ = [
-    "Loader",
-    "NotStoredWarning",
-    "Variant",
-    "bundle",
-    "default_folder",
-    "open_bundle",
-    "ops_library",
-]
+import lazy_loader
+
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

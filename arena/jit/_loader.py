@@ -18,11 +18,11 @@ from arena._host.arguments import as_policy
 from arena._host.files import Progress, StrPath
 from arena._host.hub import locate_model
 from arena._targets import target_named
-from arena._targets.onnxruntime.ops import library_path
 from arena._targets.progress import Meter
 from arena.jit._compilation import Compilation
 from arena.jit._request import Request
-from arena.jit._variant import InStore, Variant
+from arena.jit._stored import InStore
+from arena.jit._variant import Variant
 from arena.onnx.options import Options
 from arena.onnx.quantization import SamplesLike
 from arena.store import Store
@@ -195,8 +195,3 @@ def default_folder() -> Path:
     from platformdirs import user_cache_path
 
     return user_cache_path("tensor-arena") / "store"
-
-
-def ops_library() -> str:
-    """The path of arena's operator library, for `register_custom_ops_library` in any language."""
-    return str(library_path())

@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from importlib.metadata import version
+from importlib.util import find_spec
 from pathlib import Path
 
+import numpy as np
+
+import arena
 from arena import Context, FoldPolicy
 from arena._host.hub import Located
 from arena._targets import Target
@@ -14,8 +17,6 @@ from arena.onnx.options import Options
 from arena.store.entries import Entries, Entry, Hold, RecipeKeys
 
 MODEL = "the model's file"
-
-_PACKAGES = {"arena": "tensor-arena", "onnx": "onnx", "NumPy": "numpy", "ml_dtypes": "ml_dtypes"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -82,4 +83,11 @@ def _described(policy: FoldPolicy) -> dict[str, str]:
 
 @functools.cache
 def _versions() -> dict[str, str]:
-    return {f"{name}'s version": version(package) for name, package in _PACKAGES.items()}
+    # importlib.metadata, or onnx itself, would take a tenth of the time to a first token.
+    spec = find_spec("onnx")
+    records = Path(spec.origin).parents[1].glob("onnx-*.dist-info") if spec and spec.origin else ()
+    return {
+        "arena's version": arena.__version__,
+        "onnx's version": " ".join(sorted(each.stem.removeprefix("onnx-") for each in records)),
+        "NumPy's version": np.__version__,
+    }

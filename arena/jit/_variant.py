@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,12 +9,11 @@ from typing import TYPE_CHECKING, Any, Protocol, final
 
 from arena._host.files import StrPath
 from arena._targets import Configure, Note, target_named
-from arena.onnx.report import VariantReport
-from arena.store import Store
-from arena.store.entries import Entries, Entry, Hold, entries_of
+from arena._targets.onnxruntime.ops import library_path
 
 if TYPE_CHECKING:
     from arena.jit._adapters import Slots
+    from arena.onnx.report import VariantReport
 
 
 class Files(Protocol):
@@ -55,6 +53,8 @@ class Variant:
     @functools.cached_property
     def report(self) -> VariantReport:
         """What was folded and quantised when the variant was built."""
+        from arena.onnx.report import VariantReport
+
         return VariantReport.from_dict(self._files.note["report"])
 
     def session(
@@ -87,7 +87,7 @@ class Variant:
         from arena.jit._adapters import Slots
 
         files = self._files
-        return Slots(files.path, files.note, files.entries if isinstance(files, InStore) else None)
+        return Slots(files.path, files.note, getattr(files, "entries", None))
 
     def __getstate__(self) -> dict[str, Any]:
         return {"_files": self._files, "_cached": self._cached}
@@ -101,34 +101,6 @@ def files_of(variant: Variant) -> Files:
     return variant._files
 
 
-@dataclasses.dataclass(frozen=True)
-class InStore:
-    entries: Entries
-    entry: Entry
-    hold: Hold
-
-    @property
-    def path(self) -> Path:
-        return self.entry.path
-
-    @functools.cached_property
-    def note(self) -> Note:
-        note: Note = self.entry.note
-        if "target" in note:
-            return note
-        from arena._targets.onnxruntime.older import migrate
-
-        return migrate(self.path)
-
-    def check(self) -> None:
-        """The hold keeps them."""
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        entry = self.entry
-        return _reopen, (entry.folder.parent, entry.file, entry.referents, entry.note)
-
-
-def _reopen(folder: Path, file: str, referents: Sequence[str], note: Note) -> InStore:
-    entries = entries_of(Store(folder))
-    hold = entries.hold()
-    return InStore(entries, entries.open_file(file, referents, note, hold), hold)
+def ops_library() -> str:
+    """The path of arena's operator library, for `register_custom_ops_library` in any language."""
+    return str(library_path())

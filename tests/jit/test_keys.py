@@ -164,12 +164,13 @@ def test_another_runtime_is_a_miss_that_computes_no_weight(
     assert_runs_like(second.session(), model)
 
 
-@pytest.mark.parametrize("package", ["tensor-arena", "onnx", "numpy", "ml_dtypes"])
+@pytest.mark.parametrize("package", [arena, np, onnx], ids=lambda package: package.__name__)
 def test_another_version_of_a_package_is_a_miss(loader, model, monkeypatch, package):
     loader.compile(model)
-    real = _request.version
-    monkeypatch.setattr(_request, "version", lambda name: real(name) + "+1" * (name == package))
-    monkeypatch.setattr(_request, "_versions", _request._versions.__wrapped__)
+    versions = _request._versions()
+    (part,) = (part for part in versions if part.lower().startswith(f"{package.__name__}'"))
+    assert versions[part] == package.__version__
+    monkeypatch.setitem(versions, part, "a later one")
     assert not loader.compile(model).cached
     monkeypatch.undo()
     assert loader.compile(model).cached
