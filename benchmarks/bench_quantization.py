@@ -102,13 +102,13 @@ def _llm_by_arena(texts, exact, bits, samples=None, tolerance=None):
         return disk(store) / MiB, _divergence(exact, logits), cost
 
 
-def _llm_by_llama(texts, exact, kind):
+def _llm_by_llama(texts, exact, path):
     def logits(tokens):
         model.rewind()
         return model.decode(tokens, all_logits=True)
 
-    model = llama.Model(llama.gguf(kind))
-    return llama.gguf(kind).stat().st_size / MiB, _divergence(exact, map(logits, texts))
+    model = llama.Model(path)
+    return path.stat().st_size / MiB, _divergence(exact, map(logits, texts))
 
 
 @benchmark
@@ -125,7 +125,7 @@ def language_model():
         exact = Path(folder, "exact.npz")
         floats = isolated(_llm_as_floats, samples, texts, exact).result
         peers = {
-            kind: isolated(_llm_by_llama, texts, exact, kind).result
+            kind: isolated(_llm_by_llama, texts, exact, llama.gguf(kind)).result
             for kind in ("Q4_0", "Q4_K_M", "Q8_0")
         }
         ours = {

@@ -3,9 +3,9 @@
 Each function gives samples, and then inputs for the test that are none of them.
 """
 
-import io
 import re
 import subprocess
+import tempfile
 from importlib.resources import files
 from pydoc_data.topics import topics
 
@@ -75,7 +75,8 @@ def speech(text):
     from scipy.io import wavfile
     from scipy.signal import resample_poly
 
-    command = ["espeak-ng", "--stdout", "-v", "en-us", "-s", "150"]
-    wave = subprocess.run(command, input=text.encode(), capture_output=True, check=True).stdout
-    rate, levels = wavfile.read(io.BytesIO(wave))
+    with tempfile.NamedTemporaryFile() as wave:
+        command = ["espeak-ng", "-w", wave.name, "-v", "en-us", "-s", "150"]
+        subprocess.run(command, input=text.encode(), check=True)
+        rate, levels = wavfile.read(wave.name)
     return resample_poly(levels / 32768, 16_000, rate).astype("f4")

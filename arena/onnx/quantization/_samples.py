@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 import itertools
 import os
-import zipfile
 from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
@@ -72,6 +71,8 @@ class Samples:
 
 
 def _load(path: Path) -> Feed:
+    import zipfile  # A loader's hit does without it.
+
     try:
         loaded = np.load(path)
         if isinstance(loaded, np.ndarray):
