@@ -2,6 +2,7 @@
 
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 from onnx import TensorProto
 
@@ -114,3 +115,74 @@ def test_machine_code_is_refused_on_another_cpu(loader, tmp_path, monkeypatch):
     monkeypatch.setitem(target._machine(), "the CPU", "another")
     with pytest.raises(arena.FormatError, match="the CPU is not what it was compiled for"):
         Loader(loader.store.folder).open("negate").session()
+
+
+def session_of(loader, tmp_path, nodes, constants, inputs, outputs):
+    model = model_of(nodes, constants, inputs, outputs)
+    return loader.compile(write(model, tmp_path / "m.onnx"), **IREE).session()
+
+
+def test_open_lengths_that_differ_are_refused_and_a_traced_one_is_not_believed(loader, tmp_path):
+    nodes = [node("Add", ["a", "b"], ["sum"]), node("Concat", ["sum", "a"], ["y"], axis=0)]
+    ends = [value("a", ["n"]), value("b", ["m"])], [value("y", [2])]
+    session, a = session_of(loader, tmp_path, nodes, [], *ends), np.arange(3, dtype="f4")
+    for feeds in {"a": a, "b": a[:1]}, {"a": a[:1], "b": a}, {"a": a, "b": a[:2]}:
+        with pytest.raises(ValueError, match="compile with `shapes`"):
+            session.run(None, feeds)
+    assert session.run(None, {"a": a, "b": a})[0].tolist() == [0, 2, 4, 0, 1, 2]
+
+
+@pytest.mark.ci
+def test_a_wild_index_and_a_division_by_zero_fail_as_in_onnxruntime(loader, tmp_path):
+    nodes = [
+        node("Gather", ["x", "column"], ["a"], axis=-1, name="lookup"),
+        node("GatherElements", ["x", "rows"], ["b"]),
+        node("GatherND", ["x", "read"], ["c"]),
+        node("ScatterND", ["x", "written", "c"], ["d"]),
+        node("Div", ["x", "divisor"], ["e"]),
+    ]
+    sound = {"x": np.arange(12).reshape(3, 4), "column": -4, "rows": [[2, -3]], "divisor": -2}
+    sound |= {"read": [[2, 3], [-3, -4]], "written": [[0, 1], [-1, 3]]}
+    sound = {name: np.array(each) for name, each in sound.items()}
+    inputs = [value(name, each.shape, TensorProto.INT64) for name, each in sound.items()]
+    outputs = [value(name, None, TensorProto.INT64) for name in "abcde"]
+    session = session_of(loader, tmp_path, nodes, [], inputs, outputs)
+    for wrong, words in [
+        ({"column": 10**12}, "Gather 'lookup', an index is out of range$"),
+        ({"column": -5}, "Gather 'lookup'"),
+        ({"rows": [[3, 0]]}, "GatherElements"),
+        ({"read": [[0, 0], [3, 0]]}, "GatherND"),
+        ({"written": [[0, 0], [0, 10**12]]}, "ScatterND"),
+        ({"divisor": 0}, "divided by zero"),
+    ]:
+        with pytest.raises(ValueError, match=words):
+            session.run(None, sound | wrong)
+    expected = onnxruntime.InferenceSession(tmp_path / "m.onnx").run(None, sound)
+    np.testing.assert_equal(session.run(None, sound), expected)
+
+
+def test_an_unsigned_division_and_a_model_without_outputs_are_refused(loader, tmp_path):
+    x, y = (value(name, [2], TensorProto.UINT8) for name in "xy")
+    model = model_of([node("Div", ["x", "by"], ["y"])], [tensor("by", np.uint8(130))], [x], [y])
+    for words in "unsigned integers of a Div", "no output":
+        with pytest.raises(arena.FormatError, match=words):
+            loader.compile(write(model, tmp_path / "m.onnx"), **IREE)
+        model.graph.ClearField("output")
+
+
+@pytest.mark.ci
+def test_a_forked_process_runs_and_compiles(tmp_path):
+    path = write(layers(256, 1), tmp_path / "m.onnx")
+    code = f"""
+import arena, numpy, os, signal
+loader = arena.jit.Loader({str(tmp_path / "store")!r})
+compiled = lambda rows: loader.compile({str(path)!r}, dims={{"batch": rows}}, target="iree")
+run = lambda session, rows: session.run(None, {{"x": numpy.ones((rows, 256), "f4")}})[0][0]
+expected = run(session := compiled(64).session(), 64)
+if not os.fork():
+    signal.alarm(60)
+    answers = run(session, 64), run(compiled(64).session(), 64), run(compiled(2).session(), 2)
+    os._exit(not numpy.allclose(answers, expected, atol=1e-4))
+print(os.wait()[1])
+"""
+    assert run_python(code).stdout == "0\n"

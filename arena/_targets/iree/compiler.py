@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import threading
 from typing import Any
 
@@ -15,6 +16,7 @@ from arena._graph.dtypes import Type, storage
 from arena._graph.model import BlobTensor
 from arena._graph.model.serde import deserialize
 from arena._targets import Job
+from arena._targets.iree.guards import add_guards
 from arena._targets.progress import COMPUTING, PREPARING
 
 _FLAGS = (
@@ -22,17 +24,22 @@ _FLAGS = (
     "--iree-hal-local-target-device-backends=llvm-cpu",
     "--iree-llvmcpu-target-cpu=host",
     "--iree-input-demote-f64-to-f32=false",
+    # Otherwise open lengths that meet are taken to be equal, and the shorter tensor is overrun.
+    "--iree-torch-use-strict-symbolic-shapes=false",
     # Either would have each session compute a private copy of the weights as it opens.
     "--iree-opt-data-tiling=false",
     "--iree-opt-const-expr-hoisting=false",
 )
 _LONGEST_DIAGNOSTIC = 400
+_FIRST_PROCESS = os.getpid()
 
 
 class Compiler:
     def __init__(self) -> None:
         self._session = Session()
         self._session.set_flags(*_FLAGS)
+        if os.getpid() != _FIRST_PROCESS:  # All contexts share threads, which a fork leaves behind.
+            self._session.context.enable_multithreading(False)
         self._lock = threading.Lock()  # The context's diagnostics have one handler.
 
     def compile(self, job: Job) -> dict[str, Any]:
@@ -41,10 +48,13 @@ class Compiler:
         defaults = {tensor.name for tensor in graph.initializer}
         inputs = [_described(value) for value in graph.input if value.name not in defaults]
         outputs = [*map(_described, graph.output)]
+        if not outputs:
+            raise FormatError("the model has no output, so there is nothing to compile")
         model = _over_stored_weights(job)
         job.progress.report(PREPARING, 0, 1)
         with self._lock:
             module = arena.mlir.from_onnx(model, self._session.context)
+            add_guards(module)
             parameters = arena.mlir.externalize(job.ctx, module)
             self._compile(module, job)
         entries = {name: job.entries.keep(blob, job.hold) for name, blob in parameters.items()}

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import functools
+import os
+import re
 import threading
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -10,11 +12,14 @@ from typing import Any, NamedTuple
 
 import iree.runtime as runtime
 import numpy as np
+from iree.runtime._binding import create_hal_driver  # The public calls give one for all time.
 from numpy.typing import NDArray
 
 from arena import Context
 from arena._host import mapping
 from arena._targets import Note
+
+_FAILED_CHECK = re.compile(r"(?:FAILED_PRECONDITION|INVALID_ARGUMENT); (.*?);? *$", re.MULTILINE)
 
 
 class Argument(NamedTuple):
@@ -32,21 +37,26 @@ class Session:
     def __init__(self, module: Path, weights: Path, note: Note) -> None:
         self._inputs = [Argument(**each) for each in note["inputs"]]
         self._outputs = [Argument(**each) for each in note["outputs"]]
-        config, index = _config(), runtime.ParameterIndex()
+        self._module, index = module.read_bytes(), runtime.ParameterIndex()
         with Context() as ctx:
             for name, file in note["parameters"].items():
                 index.add_buffer(name, mapping.map_unchanging(ctx, weights / file).numpy())
-        instance, provider = config.vm_instance, index.create_provider(scope="model")
-        model = runtime.VmModule.copy_buffer(instance, module.read_bytes())
+        self._provider = index.create_provider(scope="model")
+        self._start()
+
+    def _start(self) -> None:
+        config = _config(os.getpid())
+        instance = config.vm_instance
+        model = runtime.VmModule.copy_buffer(instance, self._module)
         modules = [
-            runtime.create_io_parameters_module(instance, provider),
+            runtime.create_io_parameters_module(instance, self._provider),
             runtime.create_hal_module(instance, config.device),
             model,
         ]
         # Unlike load_vm_modules, this makes no reference cycle, so the weights go with the session.
         context = runtime.VmContext(instance, modules)
         self._main = runtime.FunctionInvoker(context, config.device, model.lookup_function("main"))
-        self._lock = threading.Lock()
+        self._lock, self._process = threading.Lock(), os.getpid()
 
     def get_inputs(self) -> list[Argument]:
         return list(self._inputs)
@@ -62,8 +72,10 @@ class Session:
         _require_known("output", output_names or (), names)
         _require_known("input", input_feed, [each.name for each in self._inputs])
         arrays = [_checked(each, input_feed) for each in self._inputs]
+        if self._process != os.getpid():
+            self._start()
         with self._lock:
-            results = self._main(*arrays)
+            results = self._invoke(arrays)
             results = results if len(names) > 1 else [results]
             # IREE's integers have no sign, and its buffers are reused.
             outputs = {
@@ -72,11 +84,23 @@ class Session:
             }
         return [outputs[name] for name in output_names or names]
 
+    def _invoke(self, arrays: list[NDArray[Any]]) -> Any:
+        try:
+            return self._main(*arrays)
+        except RuntimeError as error:
+            if not (check := _FAILED_CHECK.search(str(error))):
+                raise
+            advice = ". IREE does not broadcast an open length of 1: compile with `shapes`"
+            raise ValueError(
+                f"the model cannot run on these inputs: {check[1]}"
+                + advice * ("broadcast" in check[1])
+            ) from None
+
 
 @functools.cache
-def _config() -> Any:
-    """One pool of threads for all sessions."""
-    return runtime.Config("local-task")
+def _config(process: int) -> Any:
+    """One pool of threads for all sessions. A fork leaves the threads behind."""
+    return runtime.Config(device=create_hal_driver("local-task").create_default_device())
 
 
 def _require_known(kind: str, given: Any, known: list[str]) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import os
 from collections.abc import Sequence
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
@@ -28,6 +29,7 @@ class Iree:
     def __init__(self, kernels: str | None) -> None:
         if kernels is not None:
             raise ValueError(f"IREE compiles its own kernels, and takes no `kernels`: {_WAY_OUT}")
+        self._compilers: dict[int, Compiler] = {}  # By process, since a fork copies held locks.
 
     def key(self) -> dict[str, str]:
         return _machine()
@@ -40,12 +42,19 @@ class Iree:
         return options, policy
 
     def lower(self, program: Program, memo: Memo) -> None:
-        """IREE's importer takes the graph as it is."""
+        """IREE trusts a declared length, and exporters declare those of the example they traced."""
+        for op in (op for body in program.bodies() for op in body.ops):
+            for value in op.results:
+                if value.declared and value.shape is not None:
+                    dims = value.declared.shape or ()
+                    names = {axis: dim for axis, dim in enumerate(dims) if isinstance(dim, str)}
+                    lengths = enumerate(value.shape)
+                    value.declare(tuple(n if type(n) is int else names.get(i) for i, n in lengths))
 
     def build(self, job: Job) -> Note:
         from arena._targets.iree.session import Session
 
-        note = self._compiler.compile(job) | {"bound_to": _machine()}
+        note = self._compiler().compile(job) | {"bound_to": _machine()}
         Session(job.claim.path, job.entries.folder, note)
         return note
 
@@ -63,11 +72,12 @@ class Iree:
 
         return Session(path, path.parent, note)
 
-    @functools.cached_property
     def _compiler(self) -> Compiler:
         from arena._targets.iree.compiler import Compiler
 
-        return Compiler()
+        if os.getpid() not in self._compilers:
+            self._compilers[os.getpid()] = Compiler()
+        return self._compilers[os.getpid()]
 
 
 @functools.cache
