@@ -67,6 +67,15 @@ def view_in_file(blob: Blob) -> native.Bytes | None:
     return None
 
 
+def copy_on_write(blob: Blob) -> native.Bytes | None:
+    """The blob's bytes, if they lie in a file in order, as pages that a host may write to."""
+    match existing_run(blob):
+        case Run(_, Mapped(file, start), offset) if blob.nbytes >= WORTH_A_MAPPING:
+            if pages := file.map_alone(start + offset, blob.nbytes, writable=True):
+                return native.expose(pages.address, blob.nbytes, (pages, file.keeper))
+    return None
+
+
 def page_out(view: native.Bytes) -> None:
     """Take a read-only mapping of a file out of resident memory, until it is read again."""
     native.drop_file_pages(native.address_of(view), view.nbytes)

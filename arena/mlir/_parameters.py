@@ -1,6 +1,7 @@
 """Constants as IREE's named parameters, which its compiler never sees and so cannot keep."""
 
 import re
+from weakref import WeakKeyDictionary, WeakValueDictionary
 
 from arena import ArenaError, Blob, Context
 from arena._host.transaction import transaction
@@ -31,14 +32,18 @@ _STORED_AS = {"f64": "i64", "index": "i64", **{f"ui{n}": f"i{n}" for n in (8, 16
 _NARROWED = ("f64", "index", "complex<f64>")
 _STORES = {"util.global": "util.global.store", "ml_program.global": "ml_program.global_store"}
 
+# By scope and name, the parameters that each context has given out.
+_given = WeakKeyDictionary[Context, WeakValueDictionary[tuple[str, str], Blob]]()
+
 
 def externalize(ctx: Context, module: Module, *, scope: str = "model") -> dict[str, Blob]:
     """Turn a module's tensor constants of 1 KiB or more into named parameters of `scope`.
 
     Returns their blobs by name. The module no longer mentions them, so the result is what must
     be among the roots of gc. Foreign constants are copied in, and smaller resources of ours become
-    dense. A mutable global starts as a copy of its parameter. Warns of large constants that it
-    must leave. On an error, nothing has changed.
+    dense. A mutable global starts as a copy of its parameter. No name is given to two live blobs of
+    `ctx` in one scope. Warns of large constants that it must leave. On an error, nothing has
+    changed.
     """
     check(ctx, module)
     root = module_operation(module, "parameters are globals")
@@ -58,7 +63,7 @@ def externalize(ctx: Context, module: Module, *, scope: str = "model") -> dict[s
     small = [
         holder for holder in holders if not holder.constant.is_large and holder.constant.is_ours
     ]
-    parameters = _Parameters(root, scope)
+    parameters = _Parameters(root, scope, _given.setdefault(ctx, WeakValueDictionary()))
     with transaction(ctx) as change:
         warn_of_large_tensors(root, large, "externalize leaves", "IREE's compiler will keep them")
         blobs = [holder.constant.read(ctx) for holder in large]
@@ -76,6 +81,12 @@ def externalize(ctx: Context, module: Module, *, scope: str = "model") -> dict[s
     return parameters.blobs
 
 
+def is_externalized(scope: str, name: str, blob: Blob) -> bool:
+    """If so, the module that names it never writes to it."""
+    given = _given.get(blob.context)
+    return given is not None and given.get((scope, name)) is blob
+
+
 def _can_be_parameter(holder: Holder) -> bool:
     element = str(holder.tensor_type.element_type)
     return element not in _NARROWED or (element in _STORED_AS and not holder.is_global)
@@ -84,11 +95,13 @@ def _can_be_parameter(holder: Holder) -> bool:
 class _Parameters:
     """The parameters of one module, named after their globals and unlike any that it has."""
 
-    def __init__(self, root: Operation, scope: str) -> None:
+    def __init__(
+        self, root: Operation, scope: str, given: WeakValueDictionary[tuple[str, str], Blob]
+    ) -> None:
         self.blobs: dict[str, Blob] = {}
         self._ir = bindings(root)
         self._body = root.regions[0].blocks[0]
-        self._scope = scope
+        self._scope, self._given = scope, given
         self._symbols = {symbol_of(op) for op in self._body if "sym_name" in op.attributes}
         self._names = {name.decode() for name in _PARAMETER_NAME.findall(generic_text(root))}
         self._globals: dict[tuple[Blob, Type], str] = {}
@@ -98,8 +111,8 @@ class _Parameters:
         """Make a parameter the initial value of a global, or put its load in a constant's place."""
         if holder.is_global:
             name = _NOT_IN_NAMES.sub("_", symbol_of(holder.operation))
-            if not name or name in self._names:
-                name = self._fresh_name(name)
+            if not name or not self._is_free(name, blob):
+                name = self._fresh_name(name, blob)
             holder.set(self._add(name, blob, holder.tensor_type))
         else:
             operation = holder.operation
@@ -158,7 +171,7 @@ class _Parameters:
     def _load(self, blob: Blob, mlir_type: Type) -> Value:
         """The load of a global, which equal constants share."""
         if (blob, mlir_type) not in self._globals:
-            name = self._fresh_name("constant")
+            name = self._fresh_name("constant", blob)
             self._globals[blob, mlir_type] = name
             self._define(name, mlir_type, self._add(name, blob, mlir_type))
         return self._load_global(self._globals[blob, mlir_type], mlir_type)
@@ -180,13 +193,18 @@ class _Parameters:
         reference = {"global": ir.FlatSymbolRefAttr.get(name), "is_immutable": ir.UnitAttr.get()}
         return ir.Operation.create("util.global.load", [mlir_type], attributes=reference).result
 
-    def _fresh_name(self, stem: str) -> str:
-        while (name := f"{stem}_{self._serial}") in self._names or name in self._symbols:
+    def _fresh_name(self, stem: str, blob: Blob | None = None) -> str:
+        while (name := f"{stem}_{self._serial}") in self._symbols or not self._is_free(name, blob):
             self._serial += 1
         return name
 
+    def _is_free(self, name: str, blob: Blob | None) -> bool:
+        """Modules that run together get their parameters from one provider."""
+        other = self._given.get((self._scope, name))
+        return name not in self._names and (other is None or other is blob or not other.alive)
+
     def _add(self, name: str, blob: Blob, mlir_type: Type) -> Attribute:
-        self.blobs[name] = blob
+        self.blobs[name] = self._given[self._scope, name] = blob
         self._names.add(name)
         scope = f'"{self._scope}"::' if self._scope else ""
         text = f'#stream.parameter.named<{scope}"{name}"> : {mlir_type}'

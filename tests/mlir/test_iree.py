@@ -236,19 +236,25 @@ def test_a_large_constant_that_cannot_be_handled_is_told_of(ctx, ir, holder):
     assert caught[0].filename == __file__
 
 
-def test_providers_share_one_aligned_copy_of_a_misplaced_weight(ctx, tmp_path):
+def externalized(ctx, ir, blob, name="w"):
+    text = f"util.global private @{name} = dense_resource<w> : tensor<{blob.size}xf32>"
+    return arena.mlir.externalize(ctx, parse(ir, text, w=blob))
+
+
+def test_providers_share_one_aligned_copy_of_a_misplaced_weight(ctx, iree, tmp_path):
     (tmp_path / "data").write_bytes(bytes(4 + (1 << 20)))
     blob = ctx.map_file(tmp_path / "data", np.float32, 1 << 18, offset=4)
-    providers = [arena.mlir.parameter_provider({"w": blob}) for _ in range(3)]
+    parameters = externalized(ctx, iree, blob)
+    providers = [arena.mlir.parameter_provider(parameters) for _ in range(3)]
     assert 1 << 20 <= ctx.stats().pinned_bytes < 2 << 20
     assert ctx.stats().live_blobs == 1
     providers.clear()
     assert ctx.stats().pinned_bytes == 0
 
 
-def test_a_provider_holds_the_blobs_own_bytes_until_it_goes(ctx):
+def test_a_provider_holds_the_blobs_own_bytes_until_it_goes(ctx, iree):
     blob = ctx.put(np.ones(1 << 20, np.float32))
-    provider = arena.mlir.parameter_provider({"w": blob})
+    provider = arena.mlir.parameter_provider(externalized(ctx, iree, blob))
     ctx.gc([])
     assert ctx.stats().pinned_bytes >= 4 << 20
     del provider
@@ -274,10 +280,9 @@ MUTABLE_GLOBALS = {
 }
 
 
-@pytest.mark.parametrize("kind", MUTABLE_GLOBALS)
-def test_a_mutable_global_is_updated_in_a_copy_of_its_blob(ctx, iree, kind):
+def updating(kind, tensor_type):
     definition, load, store = MUTABLE_GLOBALS[kind]
-    text = f"""
+    return f"""
     {definition}
     func.func @main(%x: tensor<4xf32>) -> $t {{
       %old = {load} : $t
@@ -285,10 +290,40 @@ def test_a_mutable_global_is_updated_in_a_copy_of_its_blob(ctx, iree, kind):
       {store} : $t
       %doubled = arith.addf %next, %next : $t
       return %doubled : $t
-    }}""".replace("$t", TYPE)
+    }}""".replace("$t", tensor_type)
+
+
+@pytest.mark.parametrize("kind", MUTABLE_GLOBALS)
+def test_a_mutable_global_is_updated_in_a_copy_of_its_blob(ctx, iree, kind):
+    text = updating(kind, TYPE)
     blob, x = ctx.put(WEIGHTS), np.full(4, 7, "f4")
     module = parse(iree, text, **({"w": blob} if "<w>" in text else {}))
     parameters = {"state": blob} | arena.mlir.externalize(ctx, module)
     assert list(parameters) == ["state"]
     assert_same_bits(in_iree(module, parameters, x), 2 * np.concatenate([x, WEIGHTS[4:]]))
     assert_same_bits(blob.numpy(), WEIGHTS)
+
+
+@pytest.mark.parametrize("is_mapped", [False, True], ids=["stored", "mapped"])
+def test_a_parameter_that_was_never_externalized_is_written_in_a_copy(
+    ctx, iree, tmp_path, is_mapped
+):
+    values, x = np.arange(1 << 16, dtype="f4"), np.full(4, 7, "f4")
+    values.tofile(path := tmp_path / "state")
+    blob = ctx.map_file(path, "f4", values.shape) if is_mapped else ctx.put(values)
+    module = iree.Module.parse(updating("named by hand", f"tensor<{values.size}xf32>"))
+    assert_same_bits(in_iree(module, {"state": blob}, x), 2 * np.concatenate([x, values[4:]]))
+    assert_same_bits(blob.numpy(), values)
+    assert path.read_bytes() == values.tobytes()
+
+
+def test_modules_of_one_scope_share_a_name_only_for_the_same_blob(ctx, iree):
+    def parameters_of(values):
+        module = function(iree, "return %w : $w", w=ctx.put(values))
+        return arena.mlir.externalize(ctx, module) | externalized(ctx, iree, ctx.put(values))
+
+    first, second, again = map(parameters_of, (WEIGHTS, -WEIGHTS, WEIGHTS))
+    assert list(first) == ["constant_0", "w"] and again == first
+    assert len(first | second) == 4
+    ctx.gc([second])
+    assert list(parameters_of(WEIGHTS + 1)) == ["constant_0", "w"]
