@@ -4,6 +4,7 @@ import json
 import os
 from collections import Counter
 
+import ml_dtypes
 import numpy as np
 import onnx
 import onnxruntime
@@ -71,6 +72,21 @@ def test_a_new_shape_does_not_rewrite_the_weights_again(loader, tmp_path, monkey
     session = second.session()
     assert [each.shape[0] for each in (*session.get_inputs(), *session.get_outputs())] == [3, 3]
     assert_runs_like(session, path, atol=1e-4)
+
+
+@pytest.mark.parametrize("narrow", [np.float16, ml_dtypes.bfloat16])
+def test_narrow_matrices_of_arenas_kernels_cause_no_cut(loader, tmp_path, monkeypatch, narrow):
+    monkeypatch.setattr(segments, "SEGMENT_BYTES", 1)
+    monkeypatch.setattr("arena._targets.onnxruntime.restoring._read", None)
+    model = support.layers()
+    for each in model.graph.initializer:
+        each.raw_data = np.frombuffer(each.raw_data, "f4").astype(narrow).astype("f4").tobytes()
+    path = write(model, tmp_path / "m.onnx")
+    variant = loader.compile(path, dims={"batch": 2}, kernels="arena")
+    graph = graph_of(variant)
+    assert sum(each.domain == "tensor_arena" for each in graph.node) == 3
+    assert "Shape" not in operators(graph) and len(segments.split(graph)) == 1
+    assert_runs_like(variant.session(), path, atol=1e-4)
 
 
 def test_cuts_keep_what_describes_the_model(loader, tmp_path, monkeypatch):

@@ -17,8 +17,9 @@ from numpy.typing import NDArray
 from onnx import ModelProto, NodeProto, TensorProto, helper, numpy_helper
 
 from arena import Blob
-from arena._graph.protos import place_of
+from arena._graph.protos import graphs, place_of
 from arena._targets.onnxruntime.machine import block_size
+from arena._targets.onnxruntime.ops import DOMAIN
 
 _MARK = ".arena"  # Ends the name of such a copy, whose description has its arrangement.
 _PLAIN_ORDER = (0, 4, 1, 3, 2)
@@ -41,11 +42,13 @@ class Restorer:
         self._by_first_value: dict[bytes, list[TensorProto]] = defaultdict(list)
         graph = portable.graph
         opset = max((o.version for o in portable.opset_import if not o.domain), default=0)
-        defaults = {value.name for value in graph.input}
+        # A default may be replaced, and arena's kernels read their matrices where they lie.
+        ours = (node for each in graphs(graph) for node in each.node if node.domain == DOMAIN)
+        staying = {value.name for value in graph.input}.union(*(node.input for node in ours))
         for tensor in graph.initializer if opset >= _FIRST_OPSET else ():
             is_filter = tensor.data_type == TensorProto.FLOAT and len(tensor.dims) == 4
             may_change = is_filter or tensor.data_type == TensorProto.FLOAT16
-            if may_change and place_of(tensor) and tensor.name not in defaults:
+            if may_change and place_of(tensor) and tensor.name not in staying:
                 self._by_first_value[_read(tensor, 1).tobytes()].append(tensor)
 
     def watching(self, stage: Callable[[TensorProto], None]) -> Callable[[TensorProto], None]:

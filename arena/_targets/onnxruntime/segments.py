@@ -12,6 +12,7 @@ from onnx import GraphProto, NodeProto, TensorProto
 
 from arena._graph.protos import external_fields, graphs, reads, subgraphs
 from arena._graph.schemas import MAY_BE_RANDOM
+from arena._targets.onnxruntime.ops import DOMAIN
 
 SEGMENT_BYTES = 16 << 20
 
@@ -99,10 +100,13 @@ def _feeders(names: Iterable[str], nodes: list[NodeProto], floating: dict[str, i
 
 
 def _rewritten_operands(node: NodeProto, weights: dict[str, TensorProto]) -> list[str]:
-    """Filters are reordered for the CPU's vectors, and narrow floats are widened."""
+    """Filters are reordered for the CPU's vectors, and narrow floats are widened.
+
+    arena's own kernels take theirs as they are.
+    """
     return [
         name
-        for name in node.input
+        for name in (() if node.domain == DOMAIN else node.input)
         if (tensor := weights.get(name))
         and (tensor.data_type in _WIDENED or (node.op_type == "Conv" and len(tensor.dims) == 4))
     ]
