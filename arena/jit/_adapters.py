@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import hashlib
 import os
-import shutil
 import weakref
 from contextlib import ExitStack, suppress
 from pathlib import Path
@@ -13,10 +12,11 @@ from typing import Any, BinaryIO
 
 from blake3 import blake3
 
-from arena import BudgetExceededError, Context, FormatError
+from arena import BudgetExceededError, FormatError
 from arena._host.files import StrPath, protect_inputs, replacing
+from arena._host.safetensors import read_arrays
 from arena._targets import Note
-from arena._targets.onnxruntime import adapters
+from arena._targets.onnxruntime import adapter_file, adapters
 from arena._targets.onnxruntime.base_weights import BaseWeights
 from arena.onnx.adapters import read_adapter
 from arena.onnx.adapters.peft import checked_scale, reads_the_base
@@ -25,6 +25,7 @@ from arena.onnx.options import adapter_files
 from arena.store.entries import Entries
 
 _CONVERSION = "1"  # Part of each key: change it when an adapter's file would come out otherwise.
+_BUFFER = 1 << 18
 
 
 class Slots:
@@ -45,25 +46,20 @@ class Slots:
             # If the fault is the adapter's, the next attempt raises it again.
             with suppress(OSError, BudgetExceededError):
                 return self._from_store(self._entries, files, scale)
-        path, file = self._temporary(files, scale)
-        options = adapters.AdapterOptions(path, file)
-        weakref.finalize(options, file.close)
+        # A device may have no folder to write to.
+        with ExitStack() as on_failure:
+            file = on_failure.enter_context(open(os.memfd_create("adapter"), "wb", _BUFFER))
+            self._convert(files, scale, file)
+            file.flush()
+            options = adapters.AdapterOptions(Path(f"/proc/self/fd/{file.fileno()}"), file)
+            weakref.finalize(options, on_failure.pop_all().close)
         return options
 
     def write(self, folder: StrPath, target: StrPath, scale: float) -> None:
         files, scale = adapter_files(folder), checked_scale(scale)
         protect_inputs([target], files)
-        path, file = self._temporary(files, scale)
-        with file, path.open("rb") as source, replacing(target) as (draft,):
-            shutil.copyfileobj(source, draft)
-
-    def _temporary(self, files: list[Path], scale: float) -> tuple[Path, BinaryIO]:
-        """A file in memory, since a device may have no folder to write to."""
-        with ExitStack() as on_failure:
-            file = on_failure.enter_context(open(os.memfd_create("adapter"), "rb", 0))
-            self._convert(files, scale, path := Path(f"/proc/self/fd/{file.fileno()}"))
-            on_failure.pop_all()
-        return path, file
+        with replacing(target) as (draft,):
+            self._convert(files, scale, draft)
 
     def _from_store(self, entries: Entries, files: list[Path], scale: float) -> Any:
         with ExitStack() as on_failure:
@@ -71,7 +67,8 @@ class Slots:
             key = self._key(entries, files, scale)
             with entries.claim(key, hold, suffix=".lora") as claim:
                 if not claim.found:
-                    self._convert(files, scale, claim.path)
+                    with claim.path.open("xb", _BUFFER) as file:
+                        self._convert(files, scale, file)
                     if self._key(entries, files, scale) != key:
                         raise FormatError(
                             f"{files[0].parent} changed while it was read: take it up again"
@@ -92,11 +89,9 @@ class Slots:
             "adapter", _CONVERSION, self._text, base, config, tensors, repr(scale)
         )
 
-    def _convert(self, files: list[Path], scale: float, target: Path) -> None:
-        with Context() as ctx:
-            adapter = read_adapter(ctx, files[0], as_arrays=True)
-            base = BaseWeights(self._portable)
-            adapters.write(self._table.feeds(adapter, scale, base.columns), target)
+    def _convert(self, files: list[Path], scale: float, target: BinaryIO) -> None:
+        adapter, base = read_adapter(files[0], read_arrays), BaseWeights(self._portable)
+        adapter_file.write(self._table.feeds(adapter, scale, base.columns), target)
 
     @functools.cached_property
     def _table(self) -> Table:

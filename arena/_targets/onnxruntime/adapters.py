@@ -1,15 +1,12 @@
-"""onnxruntime's adapter files, and the run options that apply one."""
+"""The run options that apply an adapter, and the sessions that take them."""
 
 from __future__ import annotations
 
-import errno
 import os
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import onnxruntime
-from numpy.typing import NDArray
 
 
 class AdapterOptions(onnxruntime.RunOptions):  # type: ignore[misc]
@@ -29,7 +26,8 @@ class AdapterOptions(onnxruntime.RunOptions):  # type: ignore[misc]
         """A private copy of the adapter's tensors by their inputs' names, for an I/O binding."""
         stored = onnxruntime.AdapterFormat.read_adapter(self._path)
         values = stored.get_parameters().items()
-        return {name: _value_of(value.numpy().copy()) for name, value in values}
+        wrap = onnxruntime.OrtValue.ortvalue_from_numpy
+        return {name: wrap(value.numpy().copy()) for name, value in values}
 
 
 class SessionWithSlots(onnxruntime.InferenceSession):  # type: ignore[misc]
@@ -53,20 +51,6 @@ class SessionWithSlots(onnxruntime.InferenceSession):  # type: ignore[misc]
     ) -> Any:
         _refuse(run_options, "run_async")
         return super().run_async(output_names, input_feed, callback, user_data, run_options)
-
-
-def write(feeds: Mapping[str, NDArray[Any]], path: Path) -> None:
-    file = onnxruntime.AdapterFormat()
-    file.set_parameters({name: _value_of(array) for name, array in feeds.items()})
-    try:
-        file.export_adapter(os.fspath(path))
-        onnxruntime.LoraAdapter().Load(os.fspath(path))  # A full disk cuts the file in silence.
-    except RuntimeError as error:
-        raise OSError(errno.EIO, f"the adapter could not be written: {error}", path) from None
-
-
-def _value_of(array: NDArray[Any]) -> onnxruntime.OrtValue:
-    return onnxruntime.OrtValue.ortvalue_from_numpy(array)
 
 
 def _refuse(options: Any, call: str) -> None:

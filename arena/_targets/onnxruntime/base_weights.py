@@ -14,11 +14,11 @@ from typing import Any
 import numpy as np
 import onnxruntime
 
+from arena._targets.onnxruntime.adapter_file import TYPE_CODES
 from arena.onnx.adapters.table import Array, Slot
 
 _BLOCK = 1 << 22  # Elements that one run takes or gives.
 _MOST_OPERANDS = 64  # Among the nodes that one layer has become.
-_TYPE_CODES = {"float32": 1, "int64": 7, "float16": 10, "float64": 11}
 
 # The few fields of onnx.proto that are needed. protobuf carries the others along.
 _MESSAGES: dict[str, dict[str, tuple[int, str]]] = {
@@ -150,7 +150,7 @@ class _Graph:
         graph.node.add(op_type="Identity", input=[output], output=[f"{output}.read"])
         graph.output.add(name=f"{output}.read")
         for name, dtype in inputs.items():
-            graph.input.add(name=name).type.tensor_type.elem_type = _TYPE_CODES[dtype]
+            graph.input.add(name=name).type.tensor_type.elem_type = TYPE_CODES[np.dtype(dtype)]
         message: bytes = model.SerializeToString()
         return message
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import math
 import numbers
@@ -126,7 +127,8 @@ class Adapter(NamedTuple):
 def wanted_slots(folders: Iterable[StrPath]) -> list[Need]:
     """What these adapters need between them, in one order. It reads none of their values."""
     with arena.Context() as ctx:
-        return sorted({need for each in folders for need in read_adapter(ctx, each).needs()})
+        load = functools.partial(load_safetensors, ctx)
+        return sorted({need for each in folders for need in read_adapter(each, load).needs()})
 
 
 def checked_scale(scale: float) -> float:
@@ -145,8 +147,8 @@ def reads_the_base(config: bytes) -> bool:
         return False
 
 
-def read_adapter(ctx: arena.Context, folder: StrPath, *, as_arrays: bool = False) -> Adapter:
-    """A folder's adapter, over mapped tensors. Raises `FormatError` for any other content."""
+def read_adapter(folder: StrPath, load: Callable[[Path], dict[str, Tensor]]) -> Adapter:
+    """A folder's adapter, over the tensors that `load` gives. Others raise `FormatError`."""
     config_file, tensor_file = adapter_files(folder)
     try:
         config = _checked_config(json.loads(config_file.read_bytes()))
@@ -154,9 +156,7 @@ def read_adapter(ctx: arena.Context, folder: StrPath, *, as_arrays: bool = False
         raise arena.FormatError(f"{config_file} is not valid JSON: {error}") from None
     except (ValueError, RecursionError) as error:
         raise arena.FormatError(f"{config_file}: {error}") from None
-    tensors: dict[str, Tensor] = load_safetensors(ctx, tensor_file)
-    if as_arrays:
-        tensors = {name: blob.numpy() for name, blob in tensors.items()}
+    tensors = load(tensor_file)
     try:
         modules, saved = _sorted_out(tensors)
         deltas = {module: _delta(module, parts, config) for module, parts in modules.items()}

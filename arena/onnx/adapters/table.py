@@ -157,13 +157,16 @@ def _filled(
     own = {module: deltas[module] for module in slot.spans if module in deltas}
     first = next(iter(own.values()))
     rank = max(delta.a.shape[0] for delta in own.values())
-    down = np.zeros((len(slot.spans), rank, *first.a.shape[1:]), wide)
+    shape = (len(slot.spans), rank, *first.a.shape[1:])
+    is_alone = len(slot.spans) == 1  # Then the largest copy is spared.
+    down = np.asarray(first.a, wide).reshape(shape) if is_alone else np.zeros(shape, wide)
     up = np.zeros((rank, slot.outputs), wide)
-    parts = {"down": down.reshape(-1, *down.shape[2:]), "up": up}
+    parts = {"down": down.reshape(-1, *shape[2:]), "up": up}
     for index, (module, (start, stop)) in enumerate(slot.spans.items()):
         if delta := own.get(module):
             factor, own_rank = wide.type(scale * delta.scale), delta.a.shape[0]
-            down[index, :own_rank] = delta.a
+            if not is_alone:
+                down[index, :own_rank] = delta.a
             np.multiply(delta.dense_b().T, factor, up[:own_rank, start:stop], dtype=wide)
             if delta.bias is not None:
                 shift = parts.setdefault("shift", np.zeros(slot.outputs, wide))

@@ -1,0 +1,60 @@
+"""Writes onnxruntime's `.onnx_adapter` files.
+
+`onnxruntime.AdapterFormat` takes 5 ms for each MiB, which would be most of taking up an adapter,
+and does not notice a full disk. The format is a FlatBuffer of two tables:
+
+    Adapter   { format_version, adapter_version, model_version: int32, parameters: [Parameter] }
+    Parameter { name: string, dims: [int64], data_type: int32, raw_data: [uint8] }
+
+Each has four fields of four bytes, so one vtable serves both. A reference is the distance from
+itself to its target, and a vector or string begins with its length.
+"""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Mapping
+from typing import Any, BinaryIO
+
+import numpy as np
+from numpy.typing import NDArray
+
+TYPE_CODES = {np.dtype("f4"): 1, np.dtype("i8"): 7, np.dtype("f2"): 10, np.dtype("f8"): 11}
+"""ONNX's numbers for the types that a slot may have."""
+
+_FORMAT_VERSION = 1
+_VTABLE, _ROOT, _LIST = 8, 20, 40  # Where these begin.
+_TABLE = struct.Struct("<5i")  # The distance back to the vtable, and the fields.
+_ALIGNMENT = 64
+_LARGEST = 2**31 - 1
+
+
+def write(tensors: Mapping[str, NDArray[Any]], file: BinaryIO) -> None:
+    """The tensors must be contiguous. Raises ValueError if they are too large for the format."""
+    names = [name.encode() for name in tensors]
+    places, end = [], _LIST + 4 + 4 * len(names)
+    for name, tensor in zip(names, tensors.values(), strict=True):
+        table = _aligned(end, 8)
+        text = table + _TABLE.size + 4 + 8 * tensor.ndim
+        data = _aligned(text + 4 + len(name) + 1 + 4, _ALIGNMENT) - 4
+        places.append((table, text, data))
+        end = data + 4 + tensor.nbytes
+    if end > _LARGEST:
+        raise ValueError("onnxruntime takes no adapter of 2 GiB or more at run time: merge it")
+
+    file.write(struct.pack("<i4s6H", _ROOT, b"TORT", 12, _TABLE.size, 4, 8, 12, 16))
+    file.write(_TABLE.pack(_ROOT - _VTABLE, _FORMAT_VERSION, 0, 0, 4))
+    references = (place[0] - (_LIST + 4 + 4 * index) for index, place in enumerate(places))
+    file.write(struct.pack(f"<{len(names) + 1}i", len(names), *references))
+    end = _LIST + 4 + 4 * len(names)
+    for name, tensor, (table, text, data) in zip(names, tensors.values(), places, strict=True):
+        fields = text - (table + 4), 12, TYPE_CODES[tensor.dtype], data - (table + 16)
+        layout = f"<{table - end}x5i i{tensor.ndim}q i{data - text - 4}s i"
+        parts = *fields, tensor.ndim, *tensor.shape, len(name), name, tensor.nbytes
+        file.write(struct.pack(layout, table - _VTABLE, *parts))
+        file.write(tensor.data)
+        end = data + 4 + tensor.nbytes
+
+
+def _aligned(offset: int, alignment: int) -> int:
+    return -(-offset // alignment) * alignment
