@@ -84,7 +84,9 @@ def _tokens(graph):
         times = dict(zip(runs, best_seconds(*runs.values(), repeat=150), strict=True))
     base = times.pop("base")
     for (what, seconds), limit in zip(times.items(), (1.05, 1.15, 1.05, 1.3), strict=True):
-        yield Figure(f"A token with {what}, {graph}", seconds, "s", "no slots", base, max_ratio=limit)
+        yield Figure(
+            f"A token with {what}, {graph}", seconds, "s", "no slots", base, max_ratio=limit
+        )
 
 
 @benchmark
@@ -115,11 +117,15 @@ def _each_more(graph):
                 token(each)
             after = disk(folder / "store"), resident()
             size, what = disk(first) / MiB, f"an adapter on {kind}, {graph}"
-            for cost, limit, old, new in zip(("Disk", "Memory"), (1.2, 1.5), before, after, strict=True):
+            for cost, limit, old, new in zip(
+                ("Disk", "Memory"), (1.2, 1.5), before, after, strict=True
+            ):
                 each = (new - old) / count / MiB
                 yield Figure(f"{cost} for {what}", each, "MiB", "its file", size, max_ratio=limit)
             seconds = statistics.median(seconds for seconds, _ in taken)
-            yield Figure(f"Taking up {what}", seconds, "s", "a prompt of 32", reading, max_ratio=0.5)
+            yield Figure(
+                f"Taking up {what}", seconds, "s", "a prompt of 32", reading, max_ratio=0.5
+            )
             if modules is Q_AND_V:
                 turns = itertools.cycle(each for _, each in taken)
                 switching, staying = best_seconds(

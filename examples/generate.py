@@ -1,10 +1,10 @@
-"""Chat with SmolLM2 through a prefill and a decode variant, and then swap in an adapter.
+"""Chat with SmolLM2, and then with each adapter, all in one session.
 
 python -m benchmarks.models llm          # exports the model once, and prints its path
 python examples/train_adapter.py pirate  # or any LoRA for this model that PEFT saved
 python examples/generate.py MODEL.onnx --adapter pirate
 
-Run the last line twice: the second time, every variant is in the store.
+Run the last line twice: the second time, the variant and the adapters are in the store.
 """
 
 import argparse
@@ -18,22 +18,11 @@ import arena
 REPOSITORY = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
-def open_sessions(loader, path, **options):
-    """Prefill reads a prompt with an empty cache, and decode adds one token. They share weights."""
-    for role, dims in ("prefill", {"batch": 1, "past": 0}), ("decode", {"batch": 1, "seq": 1}):
-        start = time.perf_counter()
-        variant = loader.compile(path, dims=dims, **options)
-        session = variant.session()
-        how = "found" if variant.cached else "compiled"
-        print(f"[{role}: {how}, ready in {time.perf_counter() - start:.1f} s]")
-        yield session
-
-
-def generate(prefill, decode, tokens, end, limit):
+def generate(session, adapter, tokens, end, limit):
     """The likeliest token, again and again."""
-    slots = prefill.get_inputs()[3:]
-    cache = [np.zeros(slot.shape, "f4") for slot in slots]
-    session, seen = prefill, 0
+    pasts = session.get_inputs()[3:]
+    cache = [np.zeros((1, each.shape[1], 0, each.shape[3]), "f4") for each in pasts]
+    seen = 0
     for _ in range(limit):
         total = seen + len(tokens)
         feeds = {
@@ -41,9 +30,9 @@ def generate(prefill, decode, tokens, end, limit):
             "attention_mask": np.ones((1, total), "i8"),
             "position_ids": np.arange(seen, total, dtype="i8")[None],
         }
-        feeds |= {slot.name: past for slot, past in zip(slots, cache, strict=True)}
-        logits, *cache = session.run(None, feeds)
-        session, seen, tokens = decode, total, [int(logits[0, -1].argmax())]
+        feeds |= {each.name: past for each, past in zip(pasts, cache, strict=True)}
+        logits, *cache = session.run(None, feeds, adapter)
+        seen, tokens = total, [int(logits[0, -1].argmax())]
         if tokens == [end]:
             return
         yield tokens[0]
@@ -65,10 +54,16 @@ def main():
     chat = [{"role": "user", "content": args.prompt}]
     prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=False)
     with arena.jit.Loader(args.store, budget="128MiB") as loader:
-        for adapter in [None, *args.adapter]:
-            sessions = open_sessions(loader, args.model, adapter=adapter, bits=args.bits)
-            answer = list(generate(*sessions, prompt, tokenizer.eos_token_id, args.tokens))
-            print(f"{adapter or 'base model'}: {tokenizer.decode(answer)}\n")
+        start = time.perf_counter()
+        variant = loader.compile(
+            args.model, dims={"batch": 1}, adapters=args.adapter, bits=args.bits
+        )
+    session = variant.session()
+    print(f"[{'found' if variant.cached else 'compiled'} in {time.perf_counter() - start:.1f} s]")
+    for folder in [None, *args.adapter]:
+        adapter = variant.adapter(folder) if folder else None
+        answer = list(generate(session, adapter, prompt, tokenizer.eos_token_id, args.tokens))
+        print(f"{folder or 'base model'}: {tokenizer.decode(answer)}")
 
 
 if __name__ == "__main__":
