@@ -48,6 +48,15 @@ def write_adapter(folder, modules, seed):
     return folder
 
 
+def session_of(variant):
+    """Its threads rest between runs, or they would take the cores from the next contestant."""
+
+    def configure(options):
+        options.add_session_config_entry("session.force_spinning_stop", "1")
+
+    return variant.session(configure=configure)
+
+
 def step(session, tokens=1, past=PAST):
     """A function that runs `session` on so many new tokens, with or without an adapter."""
     feeds = {
@@ -76,10 +85,10 @@ def _seconds(function):
 def _tokens(graph):
     with _scratch() as (folder, loader):
         compiled = functools.partial(loader.compile, models.path(GRAPHS[graph]), bits=4)
-        runs = {"base": step(compiled().session())}
+        runs = {"base": step(session_of(compiled()))}
         for kind, modules in KINDS.items():
             variant = compiled(adapters=[write_adapter(folder / kind, modules, 0)])
-            run = runs[f"empty slots on {kind}"] = step(variant.session())
+            run = runs[f"empty slots on {kind}"] = step(session_of(variant))
             runs[f"an adapter on {kind}"] = functools.partial(run, variant.adapter(folder / kind))
         times = dict(zip(runs, best_seconds(*runs.values(), repeat=150), strict=True))
     base = times.pop("base")
@@ -107,7 +116,7 @@ def _each_more(graph):
         for kind, modules in KINDS.items():
             first, *others = (write_adapter(folder / str(n), modules, n) for n in range(count + 1))
             variant = loader.compile(models.path(GRAPHS[graph]), bits=4, adapters=[first])
-            session = variant.session()
+            session = session_of(variant)
             token, prompt, options = step(session), step(session, 32, 0), variant.adapter(first)
             (reading,) = best_seconds(functools.partial(prompt, options))
             token(options)
@@ -161,7 +170,7 @@ def a_thousand():
     with _scratch("160MiB") as (folder, loader):
         lora = write_adapter(folder / "lora", Q_AND_V, 0)
         variant = loader.compile(models.path("llm-fused"), bits=4, adapters=[lora])
-        token, marks = step(variant.session()), []
+        token, marks = step(session_of(variant)), []
         for number in range(1, 1001):
             with (lora / "adapter_model.safetensors").open("r+b") as file:
                 file.seek(-4, os.SEEK_END)
@@ -204,7 +213,7 @@ def beside_peft():
         first, *others = (write_adapter(folder / f"a{n}", Q_AND_V, n) for n in range(6))
         theirs = isolated(_in_peft, first, *others).result
         variant = loader.compile(models.path("llm-fused"), adapters=[first])
-        token = step(variant.session(), past=0)
+        token = step(session_of(variant), past=0)
         taken = [_seconds(functools.partial(variant.adapter, other)) for other in others]
         turns = itertools.cycle(options for _, options in taken)
         runs = functools.partial(token, taken[0][1]), lambda: token(next(turns))
