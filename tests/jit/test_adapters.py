@@ -104,6 +104,43 @@ def test_slots_store_no_matrix_again(loader, model, lora, kernels, bits):
     assert weight_files(plain) == weight_files(slotted) != set()
 
 
+def test_a_layer_in_the_branches_of_an_if_has_one_slot(loader, tmp_path, lora, kernels):
+    x, y = (helper.make_tensor_value_info(name, FLOAT, [3, SIDE]) for name in "xy")
+
+    def branch(name, activation):
+        nodes = [helper.make_node(activation, ["x"], [f"{name}_x"])]
+        nodes.append(helper.make_node("Gemm", [f"{name}_x", "q.weight"], [name], "/q/Gemm", transB=1))
+        return helper.make_graph(nodes, name, [], [helper.make_tensor_value_info(name, FLOAT, None)])
+
+    branches = {"then_branch": branch("a", "Abs"), "else_branch": branch("b", "Neg")}
+    flag = helper.make_tensor_value_info("flag", onnx.TensorProto.BOOL, [])
+    nodes = [helper.make_node("If", ["flag"], ["y"], **branches)]
+    path = write(model_of(nodes, [tensor("q.weight", W["q"])], [x, flag], [y]), tmp_path / "if.onnx")
+    q = dora(lora)
+    variant = loader.compile(path, adapters=[lora], kernels=kernels)
+    merged = loader.compile(path, adapter=lora, kernels=kernels).session()
+    for taken, given in (True, abs(X["x"])), (False, -X["x"]):
+        feeds = X | {"flag": np.array(taken)}
+        assert distance(variant.session().run(None, feeds, variant.adapter(lora))[0], given @ q.T) < 1e-5
+        assert distance(merged.run(None, feeds)[0], given @ q.T) < 1e-5
+
+
+def test_calibration_and_the_report_see_the_base_model(loader, model, lora):
+    plain = loader.compile(model, bits=4, samples=[X])
+    slotted = loader.compile(model, bits=4, samples=[X], adapters=[lora])
+    assert slotted.report.error == pytest.approx(plain.report.error, rel=0.2)
+    assert slotted.report.left == plain.report.left
+
+
+def test_dora_on_a_layer_that_was_folded_away_says_to_merge(loader, model, lora):
+    variant = loader.compile(model, adapters=[lora], values=X)
+    expected = computed(write_adapter(lora, BOTH))
+    assert distance(variant.session().run(None, {}, variant.adapter(lora))[0], expected) < 1e-5
+    dora(lora)
+    with pytest.raises(ValueError, match="folded away.*Merge"):
+        variant.adapter(lora)
+
+
 def test_the_key_covers_the_modules_and_not_the_values(loader, model, lora, tmp_path):
     assert not loader.compile(model, adapters=[lora]).cached
     write_adapter(tmp_path / "v", {"v": (SIDE, SIDE)}, r=2, seed=1)

@@ -173,7 +173,8 @@ def _withdraw_false_lengths(body: Body, *, is_main: bool) -> None:
 
 def _left(program: Program) -> list[Left]:
     """The refusals, and the folds that only a default's being an input stood in the way of."""
-    defaults = {*program.main.overridable}
+    # An input that a pass has added, such as an adapter's slot, is meant to be overridden.
+    defaults = {v for v in program.main.overridable if v.declared and v.declared.origin is not None}
     left = []
     for op in (op for body in program.bodies() for op in body.ops):
         if op.refusal:

@@ -56,6 +56,15 @@ class Placement:
         for need in needs:
             if place := self._in_graph(path_of(need.name)):
                 (self._place_saved if need.is_saved else self._place_delta)(need, place)
+        self.shared_tables = self._find_shared_tables()
+        for need in needs:
+            is_outside = not self._in_graph(path_of(need.name))
+            if is_outside and need.kind == "parameter" and need.shape in self.shared_tables:
+                raise ValueError(
+                    f"the saved table {need.name!r} lies outside the root, and may be tied to one "
+                    "within. Export the whole model, or load that table into it before the export "
+                    "and save the adapter with save_embedding_layers=False."
+                )
         shapes = {need.shape for need in self.saved}
         for need in self.unplaced:
             if need.shape not in shapes:
@@ -116,6 +125,12 @@ class Placement:
         outer = prefix[: -len(root)] if prefix[-len(root) :] == root else self._wrapper
         paths = (path for path in self._ending.get((), ()) if _starts(path, outer))
         return {p[len(outer) :]: p for p in paths if p != outer and not _starts(p, prefix)}
+
+    def _find_shared_tables(self) -> set[tuple[int, ...]]:
+        """The shapes of the tables that a tensor from outside the root could change, as T5's does."""
+        served = {layer for saved in self.saved.values() for layer in (*saved.layers, *saved.tied)}
+        tables = (x for x in self.graph.layers if x.weight.kind == "table" and x not in served)
+        return {table.weight.rows.shape[::-1] for table in tables if self.root}
 
     def _place_delta(self, need: Need, path: Path) -> None:
         module = self.graph.modules.get(path)

@@ -59,6 +59,7 @@ class _Slotter:
             deltas=[*placement.deltas],
             unused=placement.unused,
             unplaced=placement.unplaced,
+            shared_tables=sorted(map(list, placement.shared_tables)),
         )
 
     def run(self) -> Table:

@@ -67,6 +67,7 @@ class Table:
     saved: dict[Need, Saved] = dataclasses.field(default_factory=dict)
     unused: list[Need] = dataclasses.field(default_factory=list)
     unplaced: list[Need] = dataclasses.field(default_factory=list)
+    shared_tables: list[list[int]] = dataclasses.field(default_factory=list)  # Their shapes.
 
     def text(self) -> str:
         fields = {"version": _VERSION, **vars(self), "saved": [*self.saved.items()]}
@@ -75,17 +76,16 @@ class Table:
     @classmethod
     def parse(cls, text: str) -> Table:
         fields = json.loads(text)
-        if (version := fields["version"]) != _VERSION:
+        if (version := fields.pop("version")) != _VERSION:
             raise FormatError(f"the model's slots are of version {version}: upgrade arena")
-        saved = {
+        fields["slots"] = [Slot(*slot) for slot in fields["slots"]]
+        fields["saved"] = {
             _need(need): Saved([Input(*each) for each in inputs], slots)
             for need, (inputs, slots) in fields["saved"]
         }
-        deltas, unused, unplaced = (
-            [*map(_need, fields[name])] for name in ("deltas", "unused", "unplaced")
-        )
-        slots = [Slot(*slot) for slot in fields["slots"]]
-        return cls(fields["root"], fields["beside_root"], slots, deltas, saved, unused, unplaced)
+        for name in "deltas", "unused", "unplaced":
+            fields[name] = [*map(_need, fields[name])]
+        return cls(**fields)
 
     def feeds(self, adapter: Adapter, scale: float, base: BaseColumns) -> dict[str, Array]:
         """The inputs that apply an adapter, whose tensors are arrays. Only DoRA asks for `base`.
@@ -142,7 +142,8 @@ class Table:
     def _is_exported(self, need: Need) -> bool:
         module = need.name.rpartition(".")[0] if need.is_saved else need.name
         is_under_root = not self.root or f"{module}.".startswith(f"{self.root}.")
-        return is_under_root or module in self.beside_root
+        may_be_tied = need.kind == "parameter" and [*need.shape] in self.shared_tables
+        return is_under_root or may_be_tied or module in self.beside_root
 
 
 def _need(fields: list[Any]) -> Need:

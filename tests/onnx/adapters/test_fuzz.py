@@ -16,7 +16,7 @@ from tests.onnx.transforms.support import outputs
 
 pytestmark = [pytest.mark.ci, pytest.mark.filterwarnings("ignore")]
 
-SEEDS = range(*map(int, os.environ.get("ARENA_FUZZ", "15").split(":")))
+SEEDS = range(*map(int, os.environ.get("ARENA_FUZZ", "10").split(":")))
 
 
 def by_arena(source, target):

@@ -217,6 +217,24 @@ def test_a_root_leaves_out_nothing_that_was_exported_with_it(ctx, load, folder):
     assert_computes(model, weights(0) + deltas[f"model.decoder.{Q}"], weights(1) + deltas["head"])
 
 
+def test_a_root_spares_a_module_that_the_export_never_calls(ctx, load, folder):
+    """A decoder that is given its cache has no use for the key layer of its cross-attention."""
+    model = load(layers(modules=("own.k", "cross.q")))
+    deltas = write_adapter(folder, {f"decoder.{x}": (64, 64) for x in ("own.k", "cross.k")})
+    merge_adapter(model, folder, root="decoder")
+    assert_computes(model, weights(0) + deltas["decoder.own.k"], weights(1))
+    write_adapter(folder, {f"decoder.{x}": (64, 64) for x in ("own.k", "other.k")})
+    with refused(ctx, model, ValueError, "'decoder.other.k' has no weight"):
+        merge_adapter(model, folder, root="decoder")
+
+
+def test_a_root_does_not_hide_a_saved_table_that_may_be_tied_to_it(ctx, load, folder):
+    model = load(tied(is_copied=False))
+    write_adapter(folder, {"decoder.head": (100, 64)}, extra={"shared.weight": 2 * TABLE})
+    with refused(ctx, model, ValueError, "'shared.weight' lies outside the root"):
+        merge_adapter(model, folder, root="decoder")
+
+
 def test_a_path_that_only_ends_alike_needs_the_callers_word(ctx, load, folder):
     model, deltas = load(layers(modules=(f"inner.{Q}", "head"))), write_adapter(folder, SQUARE)
     with refused(ctx, model, ValueError, 'with the root ""'):

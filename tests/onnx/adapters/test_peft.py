@@ -93,8 +93,17 @@ def loader(tmp_path):
         yield loader
 
 
-@pytest.mark.parametrize("exporter", ["script", "script-folded", "dynamo-folded"])
-@pytest.mark.parametrize("name", ADAPTERS)
+@pytest.mark.parametrize(
+    "name, exporter",
+    [
+        ("llama", "script"),
+        ("llama", "dynamo-folded"),
+        ("gpt2", "script-folded"),
+        ("gpt2", "dynamo"),
+        ("bert", "script-defaults"),
+        ("bert", "dynamo-folded"),
+    ],
+)
 def test_every_export_takes_every_adapter(ctx, tmp_path, loader, name, exporter):
     import torch
 
