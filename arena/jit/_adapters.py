@@ -12,9 +12,9 @@ from typing import Any, BinaryIO
 
 from blake3 import blake3
 
-from arena import BudgetExceededError, FormatError
+from arena import BudgetExceededError, Context, FormatError
 from arena._host.files import StrPath, protect_inputs, replacing
-from arena._host.safetensors import read_arrays
+from arena._host.safetensors import load_safetensors
 from arena._targets import Note
 from arena._targets.onnxruntime import adapter_file, adapters
 from arena._targets.onnxruntime.base_weights import BaseWeights
@@ -26,6 +26,11 @@ from arena.store.entries import Entries
 
 _CONVERSION = "1"  # Part of each key: change it when an adapter's file would come out otherwise.
 _BUFFER = 1 << 18
+
+
+def read_arrays(path: Path) -> dict[str, Any]:
+    with Context() as ctx:
+        return {name: blob.numpy() for name, blob in load_safetensors(ctx, path).items()}
 
 
 class Slots:

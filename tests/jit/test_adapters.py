@@ -109,19 +109,28 @@ def test_a_layer_in_the_branches_of_an_if_has_one_slot(loader, tmp_path, lora, k
 
     def branch(name, activation):
         nodes = [helper.make_node(activation, ["x"], [f"{name}_x"])]
-        nodes.append(helper.make_node("Gemm", [f"{name}_x", "q.weight"], [name], "/q/Gemm", transB=1))
-        return helper.make_graph(nodes, name, [], [helper.make_tensor_value_info(name, FLOAT, None)])
+        nodes.append(
+            helper.make_node("Gemm", [f"{name}_x", "q.weight"], [name], "/q/Gemm", transB=1)
+        )
+        return helper.make_graph(
+            nodes, name, [], [helper.make_tensor_value_info(name, FLOAT, None)]
+        )
 
     branches = {"then_branch": branch("a", "Abs"), "else_branch": branch("b", "Neg")}
     flag = helper.make_tensor_value_info("flag", onnx.TensorProto.BOOL, [])
     nodes = [helper.make_node("If", ["flag"], ["y"], **branches)]
-    path = write(model_of(nodes, [tensor("q.weight", W["q"])], [x, flag], [y]), tmp_path / "if.onnx")
+    path = write(
+        model_of(nodes, [tensor("q.weight", W["q"])], [x, flag], [y]), tmp_path / "if.onnx"
+    )
     q = dora(lora)
     variant = loader.compile(path, adapters=[lora], kernels=kernels)
     merged = loader.compile(path, adapter=lora, kernels=kernels).session()
     for taken, given in (True, abs(X["x"])), (False, -X["x"]):
         feeds = X | {"flag": np.array(taken)}
-        assert distance(variant.session().run(None, feeds, variant.adapter(lora))[0], given @ q.T) < 1e-5
+        assert (
+            distance(variant.session().run(None, feeds, variant.adapter(lora))[0], given @ q.T)
+            < 1e-5
+        )
         assert distance(merged.run(None, feeds)[0], given @ q.T) < 1e-5
 
 
@@ -137,7 +146,7 @@ def test_dora_on_a_layer_that_was_folded_away_says_to_merge(loader, model, lora)
     expected = computed(write_adapter(lora, BOTH))
     assert distance(variant.session().run(None, {}, variant.adapter(lora))[0], expected) < 1e-5
     dora(lora)
-    with pytest.raises(ValueError, match="folded away.*Merge"):
+    with pytest.raises(ValueError, match=r"folded away.*Merge"):
         variant.adapter(lora)
 
 

@@ -127,7 +127,7 @@ class Placement:
         return {p[len(outer) :]: p for p in paths if p != outer and not _starts(p, prefix)}
 
     def _find_shared_tables(self) -> set[tuple[int, ...]]:
-        """The shapes of the tables that a tensor from outside the root could change, as T5's does."""
+        """The shapes of the tables to which one outside the root may be tied, as in T5."""
         served = {layer for saved in self.saved.values() for layer in (*saved.layers, *saved.tied)}
         tables = (x for x in self.graph.layers if x.weight.kind == "table" and x not in served)
         return {table.weight.rows.shape[::-1] for table in tables if self.root}
