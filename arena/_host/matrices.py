@@ -22,9 +22,6 @@ PANEL = linear.PANEL
 BLOCKS = (16, 32, 64, 128, 256)
 BFLOAT16, FLOAT16, FLOAT32 = map(np.dtype, (ml_dtypes.bfloat16, np.float16, np.float32))
 
-instructions_in_use = linear.instructions_in_use
-available_instructions = linear.available_instructions
-
 # Gives the value of a tiny lazy blob, and may remember it.
 Memo = Callable[[Blob], NDArray[Any]]
 

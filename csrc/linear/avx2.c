@@ -117,7 +117,7 @@ INLINE Ints whole_dots(int bits, Ints sums) {
 #include "linear/vector.h"
 
 const Instructions *instructions_avx2(void) {
-    static const Instructions avx2 = INSTRUCTIONS("avx2");
+    static const Instructions avx2 = INSTRUCTIONS("avx2", multiply_rounded);
     return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") ? &avx2 : NULL;
 }
 #endif

@@ -1,11 +1,10 @@
-/* AVX-512 with VNNI: Intel's servers from Cascade Lake on, and AMD from Zen 4 on. */
+/* AVX-512. Only `add_dots` needs VNNI, which the first CPUs with it lack. */
 #include "linear/scalars.h"
 
 #ifdef __x86_64__
 #include <immintrin.h>
 
-#define STEP                                                                                       \
-    static __attribute__((target("avx512f,avx512bw,avx512dq,avx512vl,avx512vnni,fma,popcnt")))
+#define STEP static __attribute__((target("avx512f,avx512bw,avx512dq,avx512vl,fma,popcnt")))
 #define INLINE STEP inline __attribute__((always_inline))
 
 enum { LANES = 16, TILE_VECTORS = 4 };
@@ -103,11 +102,22 @@ INLINE Ints whole_dots(int bits, Ints sums) {
 
 #include "linear/vector.h"
 
+static bool has_avx512(void) {
+    return __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
+           __builtin_cpu_supports("avx512vl") && instructions_avx2();
+}
+
 const Instructions *instructions_avx512(void) {
-    static const Instructions avx512 = INSTRUCTIONS("avx512");
-    const bool is_there =
-        __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
-        __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512vnni");
-    return is_there ? &avx512 : NULL;
+    static const Instructions avx512 = INSTRUCTIONS("avx512", multiply_rounded);
+    return has_avx512() && __builtin_cpu_supports("avx512vnni") ? &avx512 : NULL;
+}
+
+static void multiply_rounded_with_avx2(const Tile *tile) {
+    instructions_avx2()->multiply_rounded(tile);
+}
+
+const Instructions *instructions_avx512_no_vnni(void) {
+    static const Instructions no_vnni = INSTRUCTIONS("avx512-no-vnni", multiply_rounded_with_avx2);
+    return has_avx512() ? &no_vnni : NULL;
 }
 #endif

@@ -10,7 +10,7 @@ static const Instructions *_Atomic chosen;
 static const Instructions *available(int index) {
     const Instructions *all[] = {
 #if defined __x86_64__
-        instructions_avx512(), instructions_avx2(),
+        instructions_avx512(), instructions_avx512_no_vnni(), instructions_avx2(),
 #elif defined __aarch64__
         instructions_neon_dot(), instructions_neon(),
 #endif

@@ -32,5 +32,5 @@ INTERNAL void compute_pieces(const Job *job, float *workspace, int64_t first, in
 
 static inline void prefetch(const void *from, int64_t size) {
     for (int64_t at = 0; at < size; at += LINE)
-        prefetch_line((const char *)from + at, prefers_passing_lines());
+        prefetch_line((const char *)from + at, prefers_non_temporal());
 }

@@ -17,9 +17,9 @@ static void *take(uintptr_t *next, int64_t count, size_t item) {
     return (void *)start;
 }
 
-static int64_t tasks_for(const arena_threads *threads, double work, int64_t most) {
-    most = least(most, threads ? threads->count : 1);
-    return work < 2 || most < 2 ? 1 : work < (double)most ? (int64_t)work : most;
+static int64_t tasks_for(const arena_threads *threads, double work, int64_t limit) {
+    limit = least(limit, threads ? threads->count : 1);
+    return work < 2 || limit < 2 ? 1 : work < (double)limit ? (int64_t)work : limit;
 }
 
 /* Lays the job's arrays out from `scratch` on, and gives their end. */
@@ -83,17 +83,23 @@ static void clear_spare_rows(const Rounded *rounded, int64_t rows) {
                (size_t)(TILE_ROWS - rows % TILE_ROWS) * sizeof(Group));
 }
 
+static int64_t most(int64_t a, int64_t b) {
+    return a > b ? a : b;
+}
+
 /* Takes neighbouring pieces, so that it reads weights in order, and ever fewer, so that all threads
- * end together. */
+ * end together. While no other takes any, there are fewer threads than guessed: it takes more. */
 static void take_pieces(void *argument, size_t worker) {
     Job *job = argument;
-    for (int64_t first; (first = job->next_piece) < job->pieces;) {
-        const int64_t share = parts_of(job->pieces - first, 2 * job->workers - 1);
-        const int64_t end =
-            least(job->pieces, first + (share > job->least_pieces ? share : job->least_pieces));
-        if (atomic_compare_exchange_weak(&job->next_piece, &first, end))
-            compute_pieces(job, job->workspaces + (int64_t)worker * job->workspace_floats, first,
-                           end);
+    float *workspace = job->workspaces + (int64_t)worker * job->workspace_floats;
+    for (int64_t first, last_end = -1, last_count = 0; (first = job->next_piece) < job->pieces;) {
+        const int64_t left = job->pieces - first;
+        int64_t count = most(parts_of(left, 2 * job->workers - 1), job->least_pieces);
+        if (first == last_end) count = most(count, least(2 * last_count, left / 2));
+        count = least(count, left);
+        if (!atomic_compare_exchange_weak(&job->next_piece, &first, first + count)) continue;
+        compute_pieces(job, workspace, first, first + count);
+        last_end = first + count, last_count = count;
     }
 }
 

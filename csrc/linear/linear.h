@@ -83,7 +83,7 @@ typedef struct {
 int64_t arena_gather_run(const arena_gather *gather, const arena_threads *threads);
 
 /* The instruction sets that this CPU can run, the fastest first; NULL past the last. They are among
- * "avx512", "avx2", "neon-dot", "neon" and "reference". */
+ * "avx512", "avx512-no-vnni", "avx2", "neon-dot", "neon" and "reference". */
 const char *arena_linear_available(int index);
 /* The fastest, unless the environment variable ARENA_INSTRUCTIONS names another available one. */
 const char *arena_linear_in_use(void);

@@ -13,7 +13,7 @@ INLINE Ints add_dots(int bits, Ints sums, Weights weights, Ints four) {
 #include "linear/vector.h"
 
 const Instructions *instructions_neon(void) {
-    static const Instructions neon = INSTRUCTIONS("neon");
+    static const Instructions neon = INSTRUCTIONS("neon", multiply_rounded);
     return &neon;
 }
 #endif

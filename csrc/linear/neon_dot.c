@@ -25,7 +25,7 @@ INLINE Ints add_dots(int bits, Ints sums, Weights weights, Ints four) {
 #include "linear/vector.h"
 
 const Instructions *instructions_neon_dot(void) {
-    static const Instructions neon_dot = INSTRUCTIONS("neon-dot");
+    static const Instructions neon_dot = INSTRUCTIONS("neon-dot", multiply_rounded);
 #if defined __linux__
     const bool is_there = getauxval(AT_HWCAP) & HWCAP_ASIMDDP;
 #elif defined __APPLE__ || defined __ARM_FEATURE_DOTPROD

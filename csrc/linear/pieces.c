@@ -2,8 +2,8 @@
 #include "linear/job.h"
 
 enum {
-    ROUNDED_RUN = 2048, /* inputs whose codes stay in the second cache for a whole band */
-    MOST_AT_ONCE = 256 << 10,
+    ROUNDED_RUN = 2048,       /* inputs whose codes stay in the second cache for a whole band */
+    MOST_AT_ONCE = 256 << 10, /* bytes that are asked for before any is read */
 };
 
 typedef struct {
@@ -116,7 +116,7 @@ static void multiply_run(const Piece *piece, int64_t first, int64_t count, int64
                  .sums = piece->workspace,
                  .sums_pitch = STRIP,
                  .adds = first > 0,
-                 .ahead.is_passing = prefers_passing_lines()};
+                 .ahead.is_non_temporal = prefers_non_temporal()};
     float *floats = piece->workspace + job->unpacked_at;
     Strip unpacked;
     if (job->unpacks) {

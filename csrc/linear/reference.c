@@ -164,6 +164,6 @@ static void finish(const Results *results) {
 }
 
 const Instructions *instructions_reference(void) {
-    static const Instructions reference = INSTRUCTIONS("reference");
+    static const Instructions reference = INSTRUCTIONS("reference", multiply_rounded);
     return &reference;
 }

@@ -7,11 +7,11 @@
 #include "linear/linear.h"
 
 enum {
-    LINE = 64,
+    LINE = 64,                    /* the bytes of a cache line */
     PANELS = 4,                   /* in a strip */
     STRIP = PANELS * ARENA_PANEL, /* its outputs */
     TILE_ROWS = 6,
-    CHUNK = 16,
+    CHUNK = 16,       /* the inputs between two requests for later weights */
     ROW_AHEAD = 8192, /* how far ahead of itself one rounded row asks for codes, in bytes */
     PACKED_ROWS = 2,  /* the most that `multiply` takes with weights other than float32 */
     GROUP = 32,       /* the most inputs that are rounded with one scale */
@@ -50,11 +50,11 @@ typedef struct {
 } Rounded;
 
 /* Weights that are needed later, so that memory works while a tile computes. It asks for `count`
- * addresses in order, for every CHUNK floats or every group of a panel that it reads itself. */
+ * addresses in order, for every chunk or every group of a panel that it reads itself. */
 typedef struct {
     const char *next;
     int64_t step, count;
-    bool is_passing; /* see `prefetch_line` */
+    bool is_non_temporal; /* see `prefetch_line` */
 } Ahead;
 
 typedef struct {
@@ -97,7 +97,7 @@ typedef struct {
     void (*finish)(const Results *results);
 } Instructions;
 
-#define INSTRUCTIONS(name)                                                                         \
+#define INSTRUCTIONS(name, multiply_rounded)                                                       \
     {                                                                                              \
         name,         multiply, multiply_doubles, multiply_rounded,                                \
         add_outliers, unpack,   round_row,        project,                                         \
@@ -106,6 +106,7 @@ typedef struct {
 INTERNAL const Instructions *instructions_in_use(void);
 /* Each exists only on its architecture, and gives NULL where the CPU lacks the instructions. */
 INTERNAL const Instructions *instructions_avx512(void);
+INTERNAL const Instructions *instructions_avx512_no_vnni(void);
 INTERNAL const Instructions *instructions_avx2(void);
 INTERNAL const Instructions *instructions_neon_dot(void);
 INTERNAL const Instructions *instructions_neon(void);
@@ -115,17 +116,18 @@ INTERNAL const Instructions *instructions_reference(void);
 INTERNAL void read_weights(const arena_matrix *matrix, int64_t output, int64_t first, int64_t count,
                            float *to, int64_t step);
 
-/* Weights are read once in a run, and would push all else out of the caches. A passing line spares
- * them. That gains up to a tenth on AMD. Elsewhere it is not measured, and may skip a cache. */
+/* Weights are read once in a run, and would push all else out of the caches. A non-temporal request
+ * spares them. That gains up to a tenth on AMD. Elsewhere it is not measured, and may skip a cache.
+ */
 static inline __attribute__((always_inline)) void prefetch_line(const void *address,
-                                                                bool is_passing) {
-    if (is_passing)
+                                                                bool is_non_temporal) {
+    if (is_non_temporal)
         __builtin_prefetch(address, 0, 0);
     else
         __builtin_prefetch(address, 0, 2);
 }
 
-static inline bool prefers_passing_lines(void) {
+static inline bool prefers_non_temporal(void) {
 #ifdef __x86_64__
     return __builtin_cpu_is("amd");
 #else

@@ -65,7 +65,8 @@ INLINE void multiply_groups(int rows, int size, int bits, bool has_zero_points, 
 /* One row waits for memory, which is fastest when it is read in order: a panel at a time. */
 INLINE void multiply_rounded_row(int size, int bits, const Tile *tile) {
     const Strip *strip = tile->strip;
-    const bool is_passing = tile->ahead.is_passing, has_zero_points = strip->zero_points[0];
+    const bool is_non_temporal = tile->ahead.is_non_temporal,
+               has_zero_points = strip->zero_points[0];
     const int scale_bytes = ARENA_PANEL * bits_of(strip->scale_format) / 8;
     for (int panel = 0; panel < strip->panels; panel++) {
         const Group *group = group_at(tile->rounded, tile->row, tile->first);
@@ -77,11 +78,12 @@ INLINE void multiply_rounded_row(int size, int bits, const Tile *tile) {
              k += size, group += TILE_ROWS) {
             const int64_t block = k >> strip->block_bits;
             const char *later = values + k * bits * 2 + ROW_AHEAD;
-            EACH(i, size * bits / 32) prefetch_line(later + i * LINE, is_passing);
-            prefetch_line(strip->scales[panel] + block * scale_bytes + ROW_AHEAD / 8, is_passing);
+            EACH(i, size * bits / 32) prefetch_line(later + i * LINE, is_non_temporal);
+            prefetch_line(strip->scales[panel] + block * scale_bytes + ROW_AHEAD / 8,
+                          is_non_temporal);
             /* The address of a page takes longer to find than a line. */
             prefetch_line((const char *)((uintptr_t)(later + 3 * ROW_AHEAD) & -(uintptr_t)4096),
-                          is_passing);
+                          is_non_temporal);
             Ints dots[2][STRIP_VECTORS]; /* two chains, each half as long */
             EACH(half, 2) EACH(v, PANEL_VECTORS) dots[half][v] = (Ints){0};
             EACH(i, size / 8) EACH(half, 2) EACH(v, PANEL_VECTORS) {

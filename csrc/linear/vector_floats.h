@@ -69,7 +69,7 @@ INLINE Floats dequantize(int bits, const char *codes, int64_t input, Ints zeros,
 /* The requests that go with one chunk or group of so many vectors. */
 INLINE void ask(Ahead *ahead, int vectors) {
     for (int64_t i = ahead->count * vectors / PANEL_VECTORS; i > 0; i--, ahead->next += ahead->step)
-        prefetch_line(ahead->next, ahead->is_passing);
+        prefetch_line(ahead->next, ahead->is_non_temporal);
 }
 
 /* `rows` by `vectors` sums in registers, from vector `v0` on. With no rows, it unpacks. */
@@ -127,8 +127,11 @@ INLINE int float_vectors(int rows) {
 }
 
 INLINE void multiply_float32(int rows, const Tile *tile) {
-    if (float_vectors(rows) > PANEL_VECTORS && tile->strip->panels == 1)
+    const int panels = tile->strip->panels, at_once = float_vectors(rows) / PANEL_VECTORS;
+    if (at_once > 1 && panels == 1)
         multiply_strip(rows, PANEL_VECTORS, ARENA_FLOAT32, tile, NULL);
+    else if (at_once > 2 && panels == 2)
+        multiply_strip(rows, 2 * PANEL_VECTORS, ARENA_FLOAT32, tile, NULL);
     else
         multiply_strip(rows, float_vectors(rows), ARENA_FLOAT32, tile, NULL);
 }

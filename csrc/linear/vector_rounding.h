@@ -96,10 +96,13 @@ INLINE void round_all_groups(int size, const float *x, int64_t inputs, int32_t b
     for (int64_t k = 0, count; k < rounded->inputs;
          k += count * size, groups += count * TILE_ROWS) {
         float padded[GROUP];
-        count = least(LANES, (inputs - k) / size);
-        const float *from = count > 0 ? x + k : memset(padded, 0, sizeof padded);
-        if (count <= 0 && k < inputs) memcpy(padded, x + k, (size_t)(inputs - k) * sizeof *x);
-        if (count <= 0) count = 1;
+        const int64_t left = inputs - k;
+        count = least(LANES, left / size);
+        if (left < size) {
+            count = 1;
+            for (int i = 0; i < size; i++) padded[i] = i < left ? x[k + i] : 0;
+        }
+        const float *from = left < size ? padded : x + k;
         round_groups(size, from, x + inputs + k, (int)count, below, rounded->is_split, groups);
     }
 }

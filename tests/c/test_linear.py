@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.c.support import CSRC, HERE, STRICT, output_of
+from tests.c.support import CC, CSRC, HERE, STRICT, output_of
 
 SOURCES = [*(CSRC / "linear").glob("*.c"), HERE / "linear" / "linear_test.c"]
 
@@ -13,6 +13,10 @@ def build(folder, compiler, *flags):
     flags = ["-std=gnu11", "-ffp-contract=off", *STRICT, *flags, f"-I{CSRC}"]
     output_of(compiler, *flags, *SOURCES, "-pthread", "-lm", "-o", folder / "linear_test")
     return folder / "linear_test"
+
+
+def test_as_optimised_for_this_machine(tmp_path):
+    assert output_of(build(tmp_path, CC, "-O2"), "2000").split()[-1] == "reference"
 
 
 @pytest.mark.parametrize(("sanitizers", "seeds"), [("address,undefined", 600), ("thread", 150)])

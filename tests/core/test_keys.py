@@ -1,10 +1,14 @@
 """Keys of recipes, and the operations that hosts add."""
 
 import os
+import platform
+import subprocess
+import sys
 
 import ml_dtypes
 import numpy as np
 import pytest
+from blake3 import blake3
 
 import arena
 from arena._host import recipes
@@ -132,3 +136,22 @@ def test_a_hosts_blockwise_operation_streams_and_can_be_read_in_part(tmp_path):
         assert_reads_as(blob[5:, 3:8].T, expected[5:, 3:8].T, tmp_path)
         with pytest.raises(ValueError, match="blocks of 32"):
             ENDS(ctx.adopt(array), block=32, width=2, dtype="f4")
+
+
+def test_the_digest_of_a_blob_is_blake3_of_its_bytes(ctx):
+    array = np.arange(12, dtype="f4").reshape(3, 4)
+    assert recipes.content_digest(ctx.put(array).T) == blake3(array.T.tobytes()).digest()
+
+
+@pytest.mark.ci
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="it runs this Python on other x86 CPUs")
+def test_the_fingerprint_and_the_kernels_follow_the_cpu():
+    def on(*runner):
+        script = (
+            "from arena._host.recipes import *; print(cpu_fingerprint(), instructions_in_use())"
+        )
+        return subprocess.check_output([*runner, sys.executable, "-c", script], text=True).split()
+
+    newer, older = on("qemu-x86_64", "-cpu", "Haswell"), on("qemu-x86_64", "-cpu", "Nehalem")
+    assert on()[0] == recipes.cpu_fingerprint() and newer[0] != older[0]
+    assert (newer[1], older[1]) == ("avx2", "reference")
