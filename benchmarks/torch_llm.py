@@ -1,9 +1,10 @@
 """The LLM with its cache, as both exporters take it. Importing this imports torch."""
 
 import accelerate
-import onnxscript.function_libs.torch_lib.ops  # noqa: F401 (exporting would import it)
+import onnxscript  # noqa: F401 (either exporter would import it)
 import torch
 import transformers
+from transformers import LlamaForCausalLM
 
 
 class WithCache(torch.nn.Module):
@@ -21,7 +22,7 @@ class WithCache(torch.nn.Module):
 
 def loaded(source):
     options = {"dtype": torch.float32, "attn_implementation": "eager"}
-    return WithCache(transformers.AutoModelForCausalLM.from_pretrained(source, **options)).eval()
+    return WithCache(LlamaForCausalLM.from_pretrained(source, **options)).eval()
 
 
 def empty(source, **changes):

@@ -46,6 +46,8 @@ class Manifest:
     converted_in_place: list[str]
     """Saving changes their values and not their names, so no checkpoint's form is sure."""
     models: list[Pretrained]
+    zeros: list[str] = dataclasses.field(default_factory=list)
+    """The buffers that a checkpoint may leave out, since they are zeros then."""
 
     def to_json(self) -> str:
         return json.dumps({"version": _VERSION} | dataclasses.asdict(self), separators=(",", ":"))

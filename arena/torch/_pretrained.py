@@ -32,6 +32,11 @@ def record(manifest: Manifest, module: torch.nn.Module, path: str, model: Any) -
         if other is None and name in saved:
             manifest.converted_in_place.append(joined(path, name))
 
+    optional = getattr(model, "_keys_to_ignore_on_load_missing", None) or ()
+    for name, buffer in model.named_buffers():
+        if any(re.search(x, name) for x in optional) and not (buffer.is_meta or buffer.any()):
+            manifest.zeros.append(joined(path, name))
+
     unsaved = {name for name, _ in model.named_buffers()} - state.keys()
     unsaved.update(getattr(model, "_keys_to_ignore_on_save", None) or ())
     base = model.base_model_prefix

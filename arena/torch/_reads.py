@@ -103,9 +103,8 @@ def _is_config(node: ast.AST) -> bool:
 def _nodes(node: ast.AST) -> Iterator[ast.AST]:
     """As `ast.walk`, less what only training sees: initial values, and an embedding's padding."""
     match node:
-        case (
-            ast.FunctionDef(name="_init_weights")
-            | ast.Assign([ast.Attribute(attr="padding_idx")], ast.Attribute(attr="pad_token_id"))
+        case ast.FunctionDef(name="_init_weights") | ast.Assign(
+            [ast.Attribute(attr="padding_idx")], ast.Attribute(attr="pad_token_id")
         ):
             return
         case ast.Call(ast.Attribute(ast.Name("nn"), "Embedding"), positional, named):

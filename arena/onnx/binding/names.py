@@ -20,6 +20,7 @@ _RENAMED = [
     ("parametrizations.weight.original0", "weight_g"),
     ("parametrizations.weight.original1", "weight_v"),
 ]
+_SHARED_TABLE = re.compile(r"\b(en|de)coder\.embed_tokens\.weight$")
 _HEAD = re.compile(r"(^|_)(heads?|classifier|cls|pooler|score|logits|aux)(_|\d|$)|^fc$", re.I)
 
 
@@ -28,7 +29,7 @@ class Match:
 
     Attributes:
         sources: For each weight, the tensors that stand for it, which had better be equal.
-        missing: The weights that have none.
+        missing: The weights that have none, and need one.
     """
 
     def __init__(
@@ -42,7 +43,8 @@ class Match:
         self._spelling, self._prefixes = spelling, prefixes
         self._ties = {path: tie for tie in manifest.ties for path in tie}
         self.sources = {path: self._sources_of(path) for path in manifest.weights}
-        self.missing = [path for path, found in self.sources.items() if not found]
+        absent = (path for path, found in self.sources.items() if not found)
+        self.missing = [path for path in absent if path not in manifest.zeros]
 
     def key_of(self, path: str) -> str | None:
         """What the checkpoint would call a tensor or a module of the graph."""
@@ -93,7 +95,12 @@ class Match:
         # transformers lets a checkpoint undo a tie, by having both tensors.
         source = tied_to.get(path, path)
         found = self._present((path, *own)) or self._present([source])
-        return found or self._present(x for x in tied_to if tied_to[x] == source)
+        found = found or self._present(x for x in tied_to if tied_to[x] == source)
+        # An encoder that is exported alone does not know that its table is tied to the model's.
+        if not found and self.is_of_a_model_alone():
+            table = _SHARED_TABLE.sub("shared.weight", key := self.key_of(path) or "")
+            return [table] if table != key and table in self._keys else []
+        return found
 
     def _present(self, paths: Iterable[str]) -> list[str]:
         keys = (name for key in filter(None, map(self.key_of, paths)) for name in self._names(key))

@@ -70,14 +70,16 @@ def bind_program(program: Program, checkpoint: Checkpoint, memo: Memo = read) ->
 
     # A tied weight is one constant, under the name that the checkpoint has it by.
     first: dict[str, Value] = {}
-    owners = {name: keys[0] for name, keys in match.sources.items()}
-    for name in sorted(manifest.weights, key=lambda x: _is_borrowed(x, match, manifest)):
-        value, key = inputs[name], owners[name]
-        if (source := owners.get(manifest.tied_to.get(name, ""))) and are_same(source, key):
-            key = source
-        key = min(match.sources[name]) if key == owners[name] else key
-        assert value.dtype
-        blob, dtype = tensors[key], value.dtype.numpy()
+    for name in sorted(manifest.weights, key=lambda name: _is_borrowed(name, match, manifest)):
+        value, keys = inputs[name], match.sources[name]
+        assert value.dtype and value.shape is not None
+        dtype = value.dtype.numpy()
+        if not keys:
+            program.bind_input(value, np.zeros(value.shape, dtype))
+            continue
+        tied = match.sources.get(manifest.tied_to.get(name, ""))
+        key = min(tied if tied and are_same(tied[0], keys[0]) else keys)
+        blob = tensors[key]
         program.bind_input(value, blob if blob.dtype == dtype else blob.astype(dtype))
         twin = first.setdefault(key, value)
         if twin is not value and twin.dtype == value.dtype and value.can_yield_to(twin):
@@ -88,7 +90,7 @@ def bind_program(program: Program, checkpoint: Checkpoint, memo: Memo = read) ->
 
 
 def _is_borrowed(name: str, match: Match, manifest: Manifest) -> bool:
-    return name in manifest.tied_to or match.key_of(name) != match.sources[name][0]
+    return name in manifest.tied_to or match.key_of(name) not in match.sources[name]
 
 
 def _best_match(manifest: Manifest, tensors: Mapping[str, Blob]) -> tuple[Match, list[str]]:
@@ -108,8 +110,8 @@ def _best_match(manifest: Manifest, tensors: Mapping[str, Blob]) -> tuple[Match,
     rivals = (other for other in others if not (problems or extra[other]))
     for other in rivals:
         pairs = zip(best.sources.values(), other.sources.values(), strict=True)
-        if pair := next(((a[0], b[0]) for a, b in pairs if a[0] != b[0]), None):
-            problems.append(f"it fits in two ways, with {pair[0]!r} and with {pair[1]!r}")
+        if pair := next(((a, b) for a, b in pairs if a[:1] != b[:1]), None):
+            problems.append(f"it fits in two ways, with {listed(pair[0])} and {listed(pair[1])}")
     return best, problems
 
 
