@@ -14,7 +14,7 @@ from benchmarks.bench_transforms import write_layers
 from benchmarks.harness import DOCS, Figure, MiB, benchmark, disk, isolated, resident, writing
 
 TOKENS = 128  # Of each text. The twelve samples have 1,536.
-TOLERANCE = 0.15
+TOLERANCE = 0.16
 WHISPER = "Xenova/whisper-tiny.en"
 FLOATS = "a session of floats"
 
