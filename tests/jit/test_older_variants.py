@@ -1,10 +1,11 @@
-"""Variants that arena 0.2 named, on a CPU with AVX-512, still open."""
+"""What was stored still opens: variants that 0.2 named with AVX-512, and a bundle's slots."""
 
 import shutil
 from pathlib import Path
 
 import numpy as np
 import pytest
+from safetensors.numpy import load_file
 
 import arena
 from arena._targets.onnxruntime import machine
@@ -44,3 +45,12 @@ def test_one_of_filters_runs_only_where_its_blocks_fit(older, monkeypatch, tmp_p
     monkeypatch.setattr(Path, "read_text", lambda _: "flags: avx2")
     with pytest.raises(arena.FormatError, match="for another kind of CPU"):
         older.open("filters").session()
+
+
+def test_the_slots_of_a_bundle_of_format_version_1_take_an_adapter():
+    folder = STORE.with_name("bundle_version_1")
+    variant, answers = open_bundle(folder)["slots"], np.load(folder / "answers.npz")
+    factors = load_file(folder / "lora" / "adapter_model.safetensors")
+    down, up = (factors[f"base_model.model.fc.lora_{side}.weight"] for side in "AB")
+    (y,) = variant.session().run(None, {"x": answers["x"]}, variant.adapter(folder / "lora"))
+    np.testing.assert_allclose(y, answers["slots"] + answers["x"] @ (up @ down).T, atol=1e-3)
