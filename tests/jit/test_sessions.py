@@ -98,6 +98,16 @@ def test_a_length_that_configure_fixes_is_fixed(loader, model):
     assert loader.compile(model).session(configure=configure).get_inputs()[0].shape == [3, 80]
 
 
+def test_a_weight_that_configure_would_replace_is_refused(loader, model):
+    other = onnxruntime.OrtValue.ortvalue_from_numpy(weights(9, (80, 80)))
+    for configure in (
+        lambda options: options.add_initializer("layers.0.proj.weight", other),
+        lambda options: options.add_external_initializers(["layers.0.proj.weight"], [other]),
+    ):
+        with pytest.raises(ValueError, match="make it an input"):
+            loader.compile(model).session(configure=configure)
+
+
 def test_options_for_running_keep_the_optimised_graph_and_print_nothing(loader, model, capfd):
     def configure(options):
         options.intra_op_num_threads = 1

@@ -52,10 +52,21 @@ class _Options(onnxruntime.SessionOptions):  # type: ignore[misc]
         super().add_session_config_entry(key, value)
         self.steers_optimiser |= not key.startswith(_RUN_TIME_SETTINGS)
 
-    def __getattribute__(self, name: str) -> Any:
-        if name.startswith(("add_free_dimension", "add_initializer", "add_external_initializers")):
-            self.steers_optimiser = True
-        return super().__getattribute__(name)
+    def add_free_dimension_override_by_name(self, name: str, length: int) -> None:
+        super().add_free_dimension_override_by_name(name, length)
+        self.steers_optimiser = True
+
+    def add_free_dimension_override_by_denotation(self, denotation: str, length: int) -> None:
+        super().add_free_dimension_override_by_denotation(denotation, length)
+        self.steers_optimiser = True
+
+    def add_initializer(self, *_: object) -> None:
+        raise ValueError(
+            "`configure` cannot replace a variant's weight, which may be folded or laid out anew: "
+            "make it an input of the model, and feed it or pass it in `values`"
+        )
+
+    add_external_initializers = add_external_initializers_from_files_in_memory = add_initializer
 
     def fits_optimised_graph(self) -> bool:
         is_default = self.graph_optimization_level == GraphOptimizationLevel.ORT_ENABLE_ALL
