@@ -15,7 +15,12 @@ from tests.c.support import install_library
 pytestmark = pytest.mark.ci
 
 ROOT = Path(__file__).parents[1]
-OPERATORS = "arena/_targets/onnxruntime/ops/libtensor_arena_ops.so"
+COMPILED = [
+    "arena/_core.abi3.so",
+    "arena/_targets/onnxruntime/ops/libtensor_arena_ops.so",
+    "arena/onnx/quantization/_native.abi3.so",
+    "arena/plan/_native.abi3.so",
+]
 USE = """
 import arena, numpy as np
 ctx = arena.Context("64MiB")
@@ -47,14 +52,15 @@ def install_and_use(requirement, folder, **variables):
 def test_a_manylinux_wheel_and_the_c_library_built_from_the_sdist(tmp_path):
     run("git", "clone", "--quiet", ROOT, tmp_path / "clone")
     run(sys.executable, "-m", "build", "--outdir", tmp_path, tmp_path / "clone")
-    run(sys.executable, "-m", "auditwheel", "repair", *tmp_path.glob("*.whl"), cwd=tmp_path)
+    patchelf = native.from_conda_forge("patchelf") / "bin"  # Debian's is too old for auditwheel.
+    repair = sys.executable, "-m", "auditwheel", "repair", *tmp_path.glob("*.whl")
+    run(*repair, cwd=tmp_path, PATH=str(patchelf))
     (wheel,) = tmp_path.glob("wheelhouse/tensor_arena-*-cp311-abi3-manylinux*.whl")
     sources = run("git", "ls-files", "arena", cwd=tmp_path / "clone").splitlines()
-    extensions = [name.replace(".pyi", ".abi3.so") for name in sources if name.endswith(".pyi")]
     files = [each.filename for each in zipfile.ZipFile(wheel).infolist() if not each.is_dir()]
     # Nothing is grafted in, so the operator library also loads from a bundle's folder.
     shipped = [name for name in files if ".dist-info/" not in name]
-    assert sorted(shipped) == sorted([*sources, *extensions, OPERATORS])
+    assert sorted(shipped) == sorted(sources + COMPILED)
 
     no_compiler = {"PATH": str(tmp_path / "venv" / "bin"), "PIP_ONLY_BINARY": ":all:"}
     programs = install_and_use(wheel, tmp_path, **no_compiler)
