@@ -161,6 +161,32 @@ def test_a_wild_index_and_a_division_by_zero_fail_as_in_onnxruntime(loader, tmp_
     np.testing.assert_equal(session.run(None, sound), expected)
 
 
+@pytest.mark.ci
+def test_a_reshape_of_open_lengths_gives_onnxruntimes_result(loader, tmp_path):
+    shapes = {"a": [-1, 2], "b": [2, -1], "c": [0, 3, -1], "d": [3, -1, 4]}
+    nodes = [node("Concat", ["x", "more"], ["both"], axis=1)]
+    nodes += (node("Reshape", ["both", f"{name}.shape"], [name]) for name in shapes)
+    nodes.append(node("Reshape", ["both", "shape"], ["e"]))
+    constants = [tensor(f"{name}.shape", shape) for name, shape in shapes.items()]
+    inputs = [value("x", ["m", "n"]), value("more", ["o", "p"])]
+    inputs.append(value("shape", [2], TensorProto.INT64))
+    outputs = [*(value(name, None) for name in shapes), value("e", [None, None])]
+    session = session_of(loader, tmp_path, nodes, constants, inputs, outputs)
+    feeds = {"x": weights(0, (4, 4)), "more": weights(1, (4, 2)), "shape": np.array([-1, 8])}
+    for wrong, kind in ({"shape": [2, 3]}, "Reshape"), ({"more": feeds["more"][:3]}, "Concat"):
+        with pytest.raises(ValueError, match=f"{kind}.*do not fit"):
+            session.run(None, feeds | wrong)
+    expected = onnxruntime.InferenceSession(tmp_path / "m.onnx").run(None, feeds)
+    np.testing.assert_equal(session.run(None, feeds), expected)
+
+
+@pytest.mark.parametrize("kind", ["Abs", "Clip"])
+def test_other_nodes_that_would_misread_unsigned_integers_are_refused(loader, tmp_path, kind):
+    ends = ([value(name, [2], TensorProto.UINT8)] for name in "xy")
+    with pytest.raises(arena.FormatError, match=f"unsigned integers of a {kind}"):
+        session_of(loader, tmp_path, [node(kind, ["x"], ["y"])], [], *ends)
+
+
 def test_an_unsigned_division_and_a_model_without_outputs_are_refused(loader, tmp_path):
     x, y = (value(name, [2], TensorProto.UINT8) for name in "xy")
     model = model_of([node("Div", ["x", "by"], ["y"])], [tensor("by", np.uint8(130))], [x], [y])

@@ -85,7 +85,7 @@ def test_narrow_matrices_of_arenas_kernels_cause_no_cut(loader, tmp_path, monkey
     variant = loader.compile(path, dims={"batch": 2}, kernels="arena")
     graph = graph_of(variant)
     assert sum(each.domain == "tensor_arena" for each in graph.node) == 3
-    assert "Shape" not in operators(graph) and len(segments.split(graph)) == 1
+    assert ("", "Shape") not in operators(graph) and len(segments.split(graph)) == 1
     assert_runs_like(variant.session(), path, atol=1e-4)
 
 

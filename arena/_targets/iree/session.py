@@ -19,7 +19,7 @@ from arena import Context
 from arena._host import mapping
 from arena._targets import Note
 
-_FAILED_CHECK = re.compile(r"(?:FAILED_PRECONDITION|INVALID_ARGUMENT); (.*?);? *$", re.MULTILINE)
+_FAILED_CHECK = re.compile(r"(?:FAILED_PRECONDITION|INVALID_ARGUMENT|OUT_OF_RANGE); ([^;]*)")
 
 
 class Argument(NamedTuple):
@@ -87,13 +87,13 @@ class Session:
     def _invoke(self, arrays: list[NDArray[Any]]) -> Any:
         try:
             return self._main(*arrays)
-        except RuntimeError as error:
+        except (IndexError, RuntimeError, ValueError) as error:
             if not (check := _FAILED_CHECK.search(str(error))):
                 raise
             advice = ". IREE does not broadcast an open length of 1: compile with `shapes`"
             raise ValueError(
                 f"the model cannot run on these inputs: {check[1]}"
-                + advice * ("broadcast" in check[1])
+                + advice * any(word in check[1] for word in ("broadcast", "Expand"))
             ) from None
 
 
