@@ -41,12 +41,12 @@ class Placement:
         self.graph = Modules(program, memo)
         self._is_rooted, self.root = root is not None, path_of((root or "").strip("."))
         self._wrapper = _common_start(layer.path for layer in self.graph.layers if layer.path)
-        modules = [_module_of(need) for need in needs]
+        self._modules = [_module_of(need) for need in needs]
         self._ending: dict[Path, list[Path]] = {}
         for path in {*self.graph.modules, *(name[:-1] for name in self.graph.parameters)}:
             for start in range(len(path) + 1):
                 self._ending.setdefault(path[start:], []).append(path[:start])
-        self._prefix = self._find_prefix(modules)
+        self._prefix = self._find_prefix(self._modules)
         self.beside_root = self._find_beside_root()
 
         self.deltas: dict[Need, Module] = {}
@@ -211,12 +211,12 @@ class Placement:
                 "Give the adapter to the float model, and quantise after that."
             )
         module = _module_of(need)
-        roots = (module[:n] for n in range(1, len(module)) if self._has_layer(module[n:]))
-        root = next((root for root in roots if not root[-1].isdigit()), None)
-        if root and not self._is_rooted:
+        starts = (m[:n] for m in self._modules for n in range(1, len(m)) if self._has_layer(m[n:]))
+        roots = [".".join(start) for start in starts if not start[-1].isdigit()]
+        if roots and not self._is_rooted:
             hint = (
-                f"If the model is the part {'.'.join(root)!r} of the adapted one, name that as the "
-                "root (`adapter_root`). If it is another part, the adapter is not for it."
+                "If the model is a part of the adapted one, name that part as the root "
+                f"(`adapter_root`). By their ends, the paths would fit {some_of(roots)}."
             )
         elif module in self._ending and not self._is_rooted:
             hint = 'If the adapted model is only a part of it, say so with the root "".'

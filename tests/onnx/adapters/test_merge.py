@@ -200,7 +200,7 @@ HALVES = {f"model.{half}.{Q}": (64, 64) for half in ("encoder", "decoder")}
 @pytest.mark.parametrize("half", ["encoder", "decoder"])
 def test_a_root_picks_the_half_that_was_exported(ctx, load, folder, half):
     model, deltas = load(layers()), write_adapter(folder, HALVES)
-    with refused(ctx, model, ValueError, "the part 'model.decoder'.*adapter_root"):
+    with refused(ctx, model, ValueError, "adapter_root.*'model.decoder', 'model.encoder'"):
         merge_adapter(model, folder)
     with refused(ctx, model, ValueError, "no module lies under the root 'model.encode'"):
         merge_adapter(model, folder, root="model.encode")
@@ -296,7 +296,7 @@ def test_rows_that_torchscript_has_looked_up_ahead_are_noticed(ctx, load, folder
         ({"layers.2.q": (64, 64)}, r"'layers.2.q' has no weight.*'model.layers.0.q'"),
         ({"ayers.0.q": (64, 64)}, "'ayers.0.q' has no weight"),
         ({"q": (64, 64)}, "'q' has no weight"),
-        ({f"big.model.{K}": (64, 64)}, "the part 'big'"),
+        ({f"big.model.{K}": (64, 64)}, "would fit 'big'"),
         ({Q: (64, 32)}, rf"'{Q}' has a delta of \[64, 32\]"),
         ({Q: (64, 64, 2)}, "has rank 2, and the configuration says 4"),
     ],
