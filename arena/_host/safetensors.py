@@ -3,6 +3,7 @@
 The `safetensors` library gives no offsets to map, so the header is read here.
 """
 
+import io
 import json
 import math
 import os
@@ -14,6 +15,7 @@ from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from arena import Blob, Context, FormatError
 from arena._host.arguments import require_context
@@ -53,6 +55,16 @@ def load_safetensors(ctx: Context, path: StrPath) -> dict[str, Blob]:
         blobs = _map_shards(ctx, main) if _is_index(main) else _map(ctx, main)
         ctx.commit(checkpoint)
     return blobs
+
+
+def arrays_in(content: bytes, path: StrPath) -> dict[str, NDArray[Any]]:
+    """Views of the tensors of a file that has been read: far sooner than mapping each of many."""
+    try:
+        entries = _entries(_read_header(file := io.BytesIO(content), len(content)))
+        _check_ranges(entries, len(content) - (data := file.tell()))
+    except FormatError as error:
+        raise FormatError(f"{os.fspath(path)}: {error}") from None
+    return {x.name: np.ndarray(x.shape, x.dtype, content, data + x.start) for x in entries}
 
 
 def files_of(path: StrPath) -> list[StrPath]:

@@ -109,11 +109,14 @@ class Entries:
         return Entry(self.folder, file, whole[file], record.note, referents, True)
 
     @contextmanager
-    def claim(self, key: bytes, hold: Hold, suffix: str = "") -> Iterator["Claim"]:
+    def claim(
+        self, key: bytes, hold: Hold, suffix: str = "", *, syncs: bool = True
+    ) -> Iterator["Claim"]:
         """Find a key's entry, or be the one among all threads and processes who may publish it.
 
         The others wait for the end of the block. Claims nest under other keys, and all that the
-        inner ones publish is synced at once, at the end of the outermost.
+        inner ones publish is synced at once, at the end of the outermost. Without `syncs` it is
+        not, and so is read through when it is found: that suits a small file that is soon made.
         """
         if not _SUFFIX.fullmatch(suffix):
             raise ValueError(f"{suffix!r} is no suffix: give a dot, then small letters and digits")
@@ -125,7 +128,7 @@ class Entries:
                 yield Claim(self, hold, entry)
             else:
                 self.limit.expect(self.store, 0)
-                with self._syncing_together(folder):
+                with self._syncing_together(folder, syncs):
                     yield Claim(self, hold, Draft(folder, key, suffix))
 
     def is_building(self) -> bool:
@@ -133,7 +136,7 @@ class Entries:
         return self._build.unsynced is not None
 
     @contextmanager
-    def _syncing_together(self, probe: Path) -> Iterator[None]:
+    def _syncing_together(self, probe: Path, syncs: bool) -> Iterator[None]:
         if self.is_building():
             yield
             return
@@ -145,7 +148,7 @@ class Entries:
             self._build.unsynced = None
             # If this fails, the files are only read once more.
             with suppress(OSError):
-                if unsynced and self._is_durable:
+                if unsynced and syncs and self._is_durable:
                     self.store.make_durable(unsynced)
                     wait_for_probe(os.stat(self.store.files).st_ctime_ns, probe)
                 self.limit.trim(self.store)

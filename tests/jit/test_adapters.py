@@ -231,6 +231,19 @@ def test_an_adapter_is_mapped_from_the_store_and_held_while_it_lives(loader, mod
     assert not file.exists()
 
 
+def test_a_cut_file_is_refused_in_the_folder_and_made_again_in_the_store(loader, model, lora):
+    variant = loader.compile(model, adapters=[lora])
+    variant.adapter(lora)
+    (stored,) = adapter_files(loader.store)
+    stored.chmod(0o600)
+    os.truncate(stored, 1000)  # As after a power cut: these files are not synced.
+    (found,) = variant.session().run(None, X, variant.adapter(lora))
+    assert distance(found, computed(write_adapter(lora, BOTH))) < 1e-5
+    os.truncate(lora / "adapter_model.safetensors", 1000)
+    with pytest.raises(arena.FormatError, match=r"adapter_model\.safetensors.*truncated"):
+        variant.adapter(lora)
+
+
 def test_adapters_that_come_and_go_leave_nothing_behind(model, lora, tmp_path):
     with Loader(Store(tmp_path / "small", limit="512KiB")) as loader:
         variant = loader.compile(model, adapters=[lora])

@@ -28,6 +28,7 @@ _ONLY_TURNED = re.compile(
     r"|.*/(?:Transpose|Cast)(?:_\d+)?_output_0|\d+)(?:_\d+)*"
 )
 _SCRIPT_RESULT = re.compile(r"(/(?:.*/)?)([A-Za-z]+)(?:_\d+)?_output_\d+")
+_FROM_TORCH = re.compile(r"\.(?:weight|bias)$|^onnx::|^val_\d")
 _HARMLESS_RULE = re.compile(r"RemoveOptionalBias|Pad|MatMulAddToGemm|Reshape")
 
 _WAY_OUT = (
@@ -41,7 +42,7 @@ _CHANGED = f"may have had a factor folded into it, such as a BatchNorm's. {_WAY_
 def recording_folds(program: Program) -> Iterator[None]:
     """Record in a model from torch which layers the block's fold computes ahead."""
     tensors = (*program.main.constants, *program.main.overridable)
-    if not any(v.name.endswith((".weight", ".bias")) or "onnx::" in v.name for v in tensors):
+    if not any(_FROM_TORCH.search(value.name) for value in tensors):
         yield
         return
     layers = [(read.op, _label(read)) for read in layers_in(program)]

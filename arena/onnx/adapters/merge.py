@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 import itertools
 
 import numpy as np
@@ -14,7 +13,6 @@ from arena._graph.ir import Value
 from arena._graph.program import Program
 from arena._graph.weights import are_equal, stored
 from arena._host.files import StrPath
-from arena._host.safetensors import load_safetensors
 from arena.onnx.adapters.modules import MERGED, Layer, Module
 from arena.onnx.adapters.peft import Adapter, Delta, Need, check_finite, checked_scale, read_adapter
 from arena.onnx.adapters.placement import Placement
@@ -31,7 +29,7 @@ def merge_program(
 ) -> None:
     """Raises ValueError for a part of the adapter that has no sure place in the program."""
     scale = checked_scale(scale)
-    adapter = read_adapter(folder, functools.partial(load_safetensors, program.ctx))
+    adapter = read_adapter(program.ctx, folder)
     check_finite(adapter)
     try:
         placement = Placement(program, adapter.needs(), root, memo)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import json
 import math
 import numbers
@@ -127,8 +126,7 @@ class Adapter(NamedTuple):
 def wanted_slots(folders: Iterable[StrPath]) -> list[Need]:
     """What these adapters need between them, in one order. It reads none of their values."""
     with arena.Context() as ctx:
-        load = functools.partial(load_safetensors, ctx)
-        return sorted({need for each in folders for need in read_adapter(each, load).needs()})
+        return sorted({need for each in folders for need in read_adapter(ctx, each).needs()})
 
 
 def checked_scale(scale: float) -> float:
@@ -147,16 +145,21 @@ def reads_the_base(config: bytes) -> bool:
         return False
 
 
-def read_adapter(folder: StrPath, load: Callable[[Path], dict[str, Tensor]]) -> Adapter:
-    """A folder's adapter, over the tensors that `load` gives. Others raise `FormatError`."""
-    config_file, tensor_file = adapter_files(folder)
+def read_adapter(ctx: arena.Context, folder: StrPath) -> Adapter:
+    """A folder's adapter, over mapped tensors. Raises `FormatError` for any other content."""
+    files = adapter_files(folder)
+    return parse_adapter(files, files[0].read_bytes(), load_safetensors(ctx, files[1]))
+
+
+def parse_adapter(files: list[Path], text: bytes, tensors: dict[str, Tensor]) -> Adapter:
+    """From the content of `adapter_files`."""
+    config_file, tensor_file = files
     try:
-        config = _checked_config(json.loads(config_file.read_bytes()))
+        config = _checked_config(json.loads(text))
     except json.JSONDecodeError as error:
         raise arena.FormatError(f"{config_file} is not valid JSON: {error}") from None
     except (ValueError, RecursionError) as error:
         raise arena.FormatError(f"{config_file}: {error}") from None
-    tensors = load(tensor_file)
     try:
         modules, saved = _sorted_out(tensors)
         deltas = {module: _delta(module, parts, config) for module, parts in modules.items()}

@@ -211,8 +211,7 @@ class Placement:
                 "Give the adapter to the float model, and quantise after that."
             )
         module = _module_of(need)
-        starts = (m[:n] for m in self._modules for n in range(1, len(m)) if self._has_layer(m[n:]))
-        roots = [".".join(start) for start in starts if not start[-1].isdigit()]
+        roots = [*filter(None, map(self._root_that_fits, self._modules))]
         if roots and not self._is_rooted:
             hint = (
                 "If the model is a part of the adapted one, name that part as the root "
@@ -230,8 +229,11 @@ class Placement:
             f"{some_of(map('.'.join, self.graph.modules))}. {hint}"
         )
 
-    def _has_layer(self, module: Path) -> bool:
-        return any(_starts(self._wrapper, prefix) for prefix in self._ending.get(module, ()))
+    def _root_that_fits(self, module: Path) -> str | None:
+        for length in range(1, len(module)):
+            if any(_starts(self._wrapper, p) for p in self._ending.get(module[length:], ())):
+                return None if module[length - 1].isdigit() else ".".join(module[:length])
+        return None
 
 
 def _module_of(need: Need) -> Path:

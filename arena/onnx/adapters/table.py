@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import dataclasses
 import json
+import math
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, TypeAlias
 
@@ -114,7 +115,8 @@ class Table:
                     for part, array in _filled(slot, adapter.deltas, scale, columns).items():
                         feeds[slot.input(part)] = np.ascontiguousarray(array, slot.dtype)
         for name, array in feeds.items():
-            if not np.isfinite(array).all():
+            # The sum of squares is a far quicker test, which only a huge value fails wrongly.
+            if not (math.isfinite(np.vdot(array, array)) or np.isfinite(array).all()):
                 raise FormatError(
                     f"{adapter.folder}: {name!r} would have NaN or infinity in {array.dtype}. "
                     "Its training may have diverged: use an earlier checkpoint."

@@ -155,7 +155,8 @@ def test_one_adapter_serves_both_halves(ctx, tmp_path, loader, repository, prefi
         return encoder(source)[0]
 
     def decode(decoder, ids, hidden):
-        return decoder(ids, encoder_hidden_states=hidden, use_cache=False)[0]
+        mask = ids.new_ones(ids.shape)
+        return decoder(ids, attention_mask=mask, encoder_hidden_states=hidden, use_cache=False)[0]
 
     halves = {
         "encoder": (encode, {"source": source}),
