@@ -3,6 +3,8 @@
 
 enum {
     BAND_ROWS = 43 * TILE_ROWS,
+    SHORT_BAND_ROWS = 20 * TILE_ROWS, /* still enough to hide the reading of its weights */
+    PIECES_FOR_A_THREAD = 32,
     ROWS_AT_A_TIME = 4 * BAND_ROWS, /* which bounds the scratch memory */
     /* Less work than this is done sooner than another thread hears of it. */
     WEIGHTS_FOR_A_THREAD = 1 << 16,
@@ -106,6 +108,9 @@ static void take_pieces(void *argument, size_t worker) {
 static void cut_into_pieces(Job *job) {
     const int64_t rows = job->linear.rows;
     int64_t bands = parts_of(rows, BAND_ROWS);
+    /* Threads end together only if each has many pieces. */
+    const int64_t wanted = job->workers > 1 ? PIECES_FOR_A_THREAD * job->workers : 1;
+    bands = most(bands, least(rows / SHORT_BAND_ROWS, parts_of(wanted, job->strips)));
     /* With few strips, only more bands give every thread work. */
     if (bands * job->strips < job->workers) bands = parts_of(job->workers, job->strips);
     job->band_rows = least(rows, parts_of(parts_of(rows, bands), TILE_ROWS) * TILE_ROWS);

@@ -2,6 +2,7 @@
 #include "linear/tiles.h"
 
 #ifdef __aarch64__
+#define STEP static
 #include "linear/neon.h"
 
 INLINE Ints add_dots(int bits, Ints sums, Weights weights, Ints four) {

@@ -1,11 +1,10 @@
-/* What NEON with and without dot products share: all but `add_dots`. */
+/* What NEON with and without dot products share: all but STEP and `add_dots`. */
 #pragma once
 
 #include <arm_neon.h>
 
 #include "linear/scalars.h"
 
-#define STEP static
 #define INLINE STEP inline __attribute__((always_inline))
 
 enum { LANES = 4, TILE_VECTORS = 4 };

@@ -2,18 +2,23 @@
 #include "linear/tiles.h"
 
 #ifdef __aarch64__
-#include "linear/neon.h"
 #ifdef __linux__
 #include <sys/auxv.h>
 #endif
 
-/* Compilers disagree on how to enable the intrinsic for one function, so this tells the assembler.
- */
-#ifdef __ARM_FEATURE_DOTPROD
+/* Older compilers offer the intrinsic only to a whole file, and each has its own way to allow the
+ * instruction in one function. */
+#if defined __ARM_FEATURE_DOTPROD
+#define STEP static
+#define ALLOW_DOTS ""
+#elif defined __clang__
+#define STEP static __attribute__((target("dotprod")))
 #define ALLOW_DOTS ""
 #else
+#define STEP static
 #define ALLOW_DOTS ".arch armv8.2-a+dotprod\n\t"
 #endif
+#include "linear/neon.h"
 
 INLINE Ints add_dots(int bits, Ints sums, Weights weights, Ints four) {
     __asm__ volatile(ALLOW_DOTS "sdot %0.4s, %1.16b, %2.16b"

@@ -36,3 +36,9 @@ def for_aarch64(tmp_path_factory):
 )
 def test_on_aarch64(for_aarch64, cpu, expected):
     assert output_of("qemu-aarch64", "-cpu", cpu, for_aarch64, "250").split() == expected
+
+
+def test_clang_assembles_dot_products_for_any_aarch64(tmp_path):
+    flags = ["--target=aarch64-linux-gnu", *STRICT, f"-I{CSRC}", "-c"]
+    output_of("clang", *flags, CSRC / "linear" / "neon_dot.c", "-o", tmp_path / "neon_dot.o")
+    assert "sdot" in output_of("aarch64-linux-gnu-objdump", "-d", tmp_path / "neon_dot.o")

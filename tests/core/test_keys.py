@@ -146,11 +146,15 @@ def test_the_digest_of_a_blob_is_blake3_of_its_bytes(ctx):
 @pytest.mark.ci
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="it runs this Python on other x86 CPUs")
 def test_the_fingerprint_and_the_kernels_follow_the_cpu():
+    # OpenBLAS obeys this variable even on a CPU that lacks the instructions.
+    environment = {name: text for name, text in os.environ.items() if name != "OPENBLAS_CORETYPE"}
+
     def on(*runner):
         script = (
             "from arena._host.recipes import *; print(cpu_fingerprint(), instructions_in_use())"
         )
-        return subprocess.check_output([*runner, sys.executable, "-c", script], text=True).split()
+        command = [*runner, sys.executable, "-c", script]
+        return subprocess.check_output(command, env=environment, text=True).split()
 
     newer, older = on("qemu-x86_64", "-cpu", "Haswell"), on("qemu-x86_64", "-cpu", "Nehalem")
     assert on()[0] == recipes.cpu_fingerprint() and newer[0] != older[0]
