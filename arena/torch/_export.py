@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import ast
+import contextlib
 import errno
+import gc
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import onnx_ir as ir
 import torch
+import torch.fx.config
 from onnx_ir.passes import common as passes
 
 from arena._graph.model import save
@@ -19,7 +22,7 @@ from arena._host.files import StrPath
 from arena.torch._state import State
 
 _SCOPES = "pkg.torch.onnx.name_scopes"
-_PASSES_A_WEIGHT_ON = {"Transpose", "Cast", "CastLike", "Identity"}
+_PASSES_A_WEIGHT_ON = {"Transpose", "Cast", "Identity"}
 
 
 def export(
@@ -43,7 +46,7 @@ def export(
     if not (folder := Path(path).parent).is_dir():  # Tracing may take minutes.
         raise FileNotFoundError(errno.ENOENT, "No such folder", os.fspath(folder))
     state = State(module)
-    with state.standing_in():
+    with state.standing_in(), _in_less_memory():
         try:
             program = torch.onnx.export(
                 module,
@@ -63,6 +66,7 @@ def export(
     assert program is not None
     model = program.model
     del program
+    _spell_out_casts(model.graph)
     passes.RemoveUnusedNodesPass()(model)
     weights = _weights_to_inputs(model.graph, state)
     _shrink(model, weights)
@@ -72,6 +76,26 @@ def export(
     save(model, path)
 
 
+@contextlib.contextmanager
+def _in_less_memory() -> Iterator[None]:
+    """Tracing keeps a stack trace for each node, and leaves cycles behind.
+
+    Python looks for old cycles only once they may be a quarter of all objects, and torch's own
+    modules are so many that it never would. Frozen objects do not count.
+    """
+    config = torch.fx.config
+    with contextlib.ExitStack() as restore:
+        restore.callback(
+            setattr, config, "do_not_emit_stack_traces", config.do_not_emit_stack_traces
+        )
+        config.do_not_emit_stack_traces = True
+        if not gc.get_freeze_count():
+            restore.callback(gc.unfreeze)
+            gc.freeze()
+            gc.collect()
+        yield
+
+
 def _on_the_cpu(given: Any) -> Any:
     """Example inputs count only by their shapes and types, and may be on the meta device too."""
     if isinstance(given, torch.Tensor) and not given.is_cpu:
@@ -79,6 +103,15 @@ def _on_the_cpu(given: Any) -> Any:
     if type(given) is dict:
         return {key: _on_the_cpu(value) for key, value in given.items()}
     return type(given)(map(_on_the_cpu, given)) if type(given) in (list, tuple) else given
+
+
+def _spell_out_casts(graph: ir.Graph) -> None:
+    """onnxruntime warns of each CastLike of a constant, which the optimiser would have removed."""
+    for node in graph.all_nodes():
+        if node.op_type == "CastLike" and (like := node.inputs[1]) and like.dtype:
+            node.op_type = "Cast"
+            node.resize_inputs(1)
+            node.attributes.add(ir.AttrInt64("to", like.dtype))
 
 
 def _weights_to_inputs(graph: ir.Graph, state: State) -> list[ir.Value]:

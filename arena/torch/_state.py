@@ -76,7 +76,8 @@ class State:
                     with mode:
                         other = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
                     if isinstance(tensor, torch.nn.Parameter):
-                        other = torch.nn.Parameter(other, tensor.requires_grad)
+                        # With gradients, attention under a learned bias does not export.
+                        other = torch.nn.Parameter(other, requires_grad=False)
                 else:
                     other = tensor if tensor.is_cpu else tensor.cpu()
                 restore.callback(setattr, owner, name, tensor)

@@ -148,6 +148,12 @@ def test_what_may_be_a_layer_of_a_plain_module_is_no_head(graph, checkpoint, ans
         answer(graph(names), checkpoint(weights([*names, extra])))
 
 
+def test_an_unused_head_may_lie_beside_a_used_one(graph, checkpoint, answer):
+    tensors = weights(["body.layer.weight", "cls.words.weight"])
+    folder = checkpoint(tensors | weights(["cls.order.weight"]), CONFIG)
+    assert_gives(answer(graph([*tensors], models=pretrained()), folder), *tensors.values())
+
+
 def test_two_parts_that_both_fit_are_refused(graph, checkpoint, answer):
     tensors = weights(part + name for part in ("query.", "passage.") for name in LAYERS)
     with pytest.raises(arena.FormatError, match="fits in two ways"):

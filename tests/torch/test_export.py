@@ -97,6 +97,27 @@ def test_the_loaders_options_work_on_top(exported, tokens, tmp_path, options, to
     assert_close(found, net(tokens), tolerance)
 
 
+def test_attention_under_a_learned_bias_exports(ctx, torch, tmp_path):
+    from safetensors.torch import save_model
+
+    class Biased(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.bias = torch.nn.Parameter(torch.randn(1, 2, 3, 3))
+
+        def forward(self, x):
+            heads = x.view(1, 3, 2, 4).transpose(1, 2)
+            y = torch.nn.functional.scaled_dot_product_attention(heads, heads, heads, self.bias)
+            return y.transpose(1, 2).contiguous().reshape(1, 3, 8)
+
+    x, net = torch.randn(1, 3, 8), Biased()
+    arena.torch.export(Biased(), (x,), tmp_path / "net.onnx")
+    save_model(net, tmp_path / "net.safetensors")
+    model = arena.onnx.load(ctx, tmp_path / "net.onnx")
+    arena.onnx.bind(model, tmp_path)
+    assert_close(run(arena.onnx.session(model), x)[0], net(x))
+
+
 def test_a_weight_larger_than_memory_exports(torch, tmp_path):
     layer = torch.nn.Linear(2**20, 2**20, device="meta")
     arena.torch.export(layer, (torch.zeros(1, 2**20),), tmp_path / "huge.onnx")

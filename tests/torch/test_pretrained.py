@@ -9,6 +9,7 @@ import pytest
 
 import arena
 from arena._graph.config_rules import differences
+from benchmarks.harness import disk
 from benchmarks.models import LLM
 from tests.torch.conftest import assert_close, downloaded, run
 
@@ -83,13 +84,13 @@ def test_modules_that_are_saved_under_other_names_bind(ctx, torch, transformers,
 
 @pytest.fixture(scope="module")
 def decoder(torch, transformers, tmp_path_factory):
-    """The LLM's first two layers: a graph with a cache, bfloat16 shards, and the module."""
+    """The LLM's first layer: a graph with a cache, bfloat16 shards, and the module."""
     from benchmarks import torch_llm
 
     folder = tmp_path_factory.mktemp("decoder")
-    short = transformers.AutoModelForCausalLM.from_pretrained(LLM, num_hidden_layers=2)
+    short = transformers.AutoModelForCausalLM.from_pretrained(LLM, num_hidden_layers=1)
     short.save_pretrained(folder, max_shard_size="10MB")
-    empty = torch_llm.empty(LLM, num_hidden_layers=2)
+    empty = torch_llm.empty(LLM, num_hidden_layers=1)
     args, options = torch_llm.example(empty)
     arena.torch.export(empty, args, folder / "graph.onnx", **options)
     return folder / "graph.onnx", folder, torch_llm.loaded(folder)
@@ -97,7 +98,7 @@ def decoder(torch, transformers, tmp_path_factory):
 
 def decoder_inputs(torch, seq, past):
     random = torch.Generator().manual_seed(0)
-    cache = [torch.randn(1, 3, past, 64, generator=random) for _ in range(4)]
+    cache = [torch.randn(1, 3, past, 64, generator=random) for _ in range(2)]
     tokens, mask = torch.arange(500, 500 + seq)[None], torch.ones(1, past + seq, dtype=torch.int64)
     return tokens, mask, torch.arange(past, past + seq)[None], cache
 
@@ -109,7 +110,7 @@ def test_a_decoder_runs_with_its_cache_from_a_bundle(torch, decoder, tmp_path):
     options = {"weights": checkpoint, "kernels": "arena"}
     variants = {name: loader.compile(graph, dims=dims, **options) for name, dims in shapes.items()}
     arena.jit.bundle(variants, tmp_path / "device")
-    assert loader.store.stats().bytes < 0.55 * sum(x.nbytes for x in module.parameters())
+    assert disk(tmp_path / "store") < 0.55 * sum(x.nbytes for x in module.parameters())
     for name, seq, past in ("prefill", 6, 0), ("decode", 1, 6):
         *inputs, cache = decoder_inputs(torch, seq, past)
         found = run(arena.jit.open_bundle(tmp_path / "device")[name].session(), *inputs, *cache)

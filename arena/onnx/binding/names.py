@@ -66,7 +66,10 @@ class Match:
         known = used.union(filter(None, map(self.key_of, paths)), self._present(paths))
         modules, running = _modules_of(known), _modules_of(used)
         alike = {_without_digits(module) for module in running}
+        layers = {key.rpartition(".")[0] for key in used}
         takes_heads = self._where_heads_go()
+        if manifest.models:  # BERT keeps two heads in `cls`.
+            takes_heads |= {x for x in running - layers if _HEAD.search(x.rpartition(".")[2])}
         stale = [pattern for model in manifest.models for pattern in model.stale]
 
         def is_extra(key: str) -> bool:
