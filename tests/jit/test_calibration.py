@@ -52,6 +52,7 @@ def test_other_shapes_share_the_calibration(loader, model, kernels, monkeypatch)
     assert again.cached and again.report == second.report
 
 
+@pytest.mark.ci
 def test_the_samples_content_is_in_the_key(loader, model, kernels):
     plain = loader.compile(model, bits=4, kernels=kernels)
     first = loader.compile(model, bits=4, kernels=kernels, samples=SAMPLES)
@@ -60,6 +61,7 @@ def test_the_samples_content_is_in_the_key(loader, model, kernels):
     assert plain.report.error is None and error_of(first) < 0.75 * error_of(plain)
 
 
+@pytest.mark.ci
 def test_the_store_has_each_weight_once_and_no_rejected_trial(loader, model, tmp_path):
     options = {"bits": 4, "kernels": "arena", "samples": SAMPLES, "tolerance": 0.004}
     variant = loader.compile(model, **options)
@@ -88,6 +90,7 @@ def test_the_options_need_bits(loader, model, option):
 
 
 @pytest.mark.parametrize("command, target", [("compile", "--store"), ("fold", "-o")])
+@pytest.mark.ci
 def test_both_commands_take_the_options(model, tmp_path, capsys, command, target):
     np.savez(tmp_path / "samples.npz", x=np.vstack([feed["x"] for feed in SAMPLES]))
     words = [command, model, target, tmp_path / "result", "--bits", 4, "--skip", "w1"]

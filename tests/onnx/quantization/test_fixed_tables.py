@@ -151,6 +151,7 @@ def test_noise_is_not(ctx, name):
     assert not any(patterns(ctx, LEARNED[name]))
 
 
+@pytest.mark.ci
 def test_chance_makes_no_pattern_in_small_matrices(ctx):
     random = np.random.default_rng(1)
     for shape in random.integers((1, 5), 20, (300, 2)):

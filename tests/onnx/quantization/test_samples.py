@@ -85,6 +85,7 @@ def test_samples_lower_the_error_on_other_inputs(quantized, bits, width, block):
     assert formats(model) == formats(plain)
 
 
+@pytest.mark.ci
 def test_a_wide_matrix_is_rounded_in_spans_and_its_error_is_reported(quantized):
     w = weights(0, (2100, 24))
     proto = parsed("(float[n, 2100] x) => (float[n, 24] y) { y = MatMul(x, w) }", w=w)
@@ -145,6 +146,7 @@ GRAPHS = {
 
 
 @pytest.mark.parametrize("name", GRAPHS)
+@pytest.mark.ci
 def test_any_graph_can_be_cut_at_every_weight(quantized, monkeypatch, name):
     monkeypatch.setattr("arena.onnx.quantization._stages._PART_BYTES", 1)
     proto = parsed(f"(float[n, 64] x) => (float[m, 64] y) {{ {GRAPHS[name]} }}", **matrices(3))
@@ -171,6 +173,7 @@ def test_float16_and_a_tied_table(quantized):
     assert report.error == pytest.approx(error_of(model, proto, samples), rel=0.02)
 
 
+@pytest.mark.ci
 def test_the_tolerance_spends_its_bytes_on_the_weights_that_matter(quantized):
     gains = np.full(30, 0.01)
     gains[[3, 11, 20]] = 0.5
@@ -211,6 +214,7 @@ def test_a_tolerance_that_floats_cannot_hold_is_refused(ctx, load):
         quantize(model, 4, samples=realistic(0), tolerance=0.01)
 
 
+@pytest.mark.ci
 def test_activations_stay_under_the_budget_and_progress_is_shown(tmp_path):
     proto, seen = residual([0.1] * 20, 128), []
     samples = realistic(0, 12, 1024, 128)
@@ -234,6 +238,7 @@ def reused_buffer(feeds):
         yield {"x": buffer}
 
 
+@pytest.mark.ci
 def test_each_way_to_give_the_same_samples_gives_the_same_bytes(quantized, tmp_path):
     proto, feeds = residual([0.5] * 3, batch=32), realistic(0)
     stack = np.stack([feed["x"] for feed in feeds])
