@@ -50,10 +50,6 @@ OrtStatus *create_node(const OrtCustomOp *base, const OrtApi *api, const OrtKern
     TRY(read_integer(signature, info, "K", 1, INT32_MAX, &checked.inputs));
     if (signature->storage >= SYMMETRIC) TRY(read_blocks(info, &checked));
     if (!signature->gathers) {
-        int64_t type;
-        TRY(read_integer(signature, info, "type", 0, INT32_MAX, &type));
-        if (type != signature->result_type)
-            return refuse(signature, "the attribute type must be x's, %d", signature->result_type);
         OrtStatus *absent = api->KernelInfoGetAttribute_float(info, "alpha", &checked.alpha);
         if (absent) {
             api->ReleaseStatus(absent);

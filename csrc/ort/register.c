@@ -73,9 +73,9 @@ static void list_inputs(signature *s) {
 
 static OrtStatus *add_operator(OrtCustomOpDomain *domain, signature *s) {
     static const char *const storages[] = {"Float", "Bfloat16Bits", "Symmetric", "Asymmetric"};
-    snprintf(s->name, sizeof s->name, "%s%s%s%s_v%d", s->gathers ? "Gather" : "MatMul",
+    snprintf(s->name, sizeof s->name, "%s%s%s%s%s_v%d", s->gathers ? "Gather" : "MatMul",
              storages[s->storage], s->has_low_rank ? "LowRank" : "", s->has_bias ? "Bias" : "",
-             ARENA_LAYOUT_VERSION);
+             s->result_type == TYPE(FLOAT16) ? "Half" : "", ARENA_LAYOUT_VERSION);
     list_inputs(s);
     s->base = (OrtCustomOp){
         .version = OLDEST_VERSION,

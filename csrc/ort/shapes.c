@@ -36,11 +36,7 @@ static OrtStatus *infer(const signature *signature, OrtShapeInferContext *contex
     /* A length with no name cannot be set: onnxruntime would take its -1 for a number. */
     for (size_t axis = 0; axis <= last; axis++)
         if (shape[axis] < 0 && !*names[axis]) return NULL;
-
-    /* Of the signatures that share a name, onnxruntime asks only the first. */
-    ONNXTensorElementDataType type = signature->result_type;
-    if (!signature->gathers) TRY(api->GetTensorElementType(first, &type));
-    return set_result(api, context, type, shape, names, last + 1);
+    return set_result(api, context, signature->result_type, shape, names, last + 1);
 }
 
 /* Some versions leak a status from here. What is wrong with a node is told when it is created. */

@@ -130,12 +130,26 @@ def test_a_float16_model(tmp_path, opset):
     assert_runs_like(source, model, {"ids": IDS[1]}, 2e-3)
 
 
-def test_one_function_serves_float32_and_float16(tmp_path):
+@pytest.mark.parametrize(("kind", "dtype"), [("float16", "f2"), ("float", "f4")])
+def test_a_float16_matrix_stays_narrow_between_nodes_that_run_in_float32(tmp_path, kind, dtype):
+    text = f"""({kind}[n, 70] x) => ({kind}[n, 75] y) {{
+        a = Erf(x)  p = MatMul(a, w)  q = Add(p, b)  y = Erf(q) }}"""
+    source = build(text, w=W.astype("f2").astype(dtype), b=normal(75, dtype=dtype))
+    model = lowered(source, tmp_path)
+    assert_runs_like(source, model, {"x": X.astype(dtype)}, 3e-3)
+    session(model, save_to=tmp_path / "optimised.onnx")
+    optimised = onnx.load(tmp_path / "optimised.onnx")
+    [product] = (node for node in optimised.graph.node if node.op_type.startswith("MatMul"))
+    types = {tensor.name: tensor.data_type for tensor in optimised.graph.initializer}
+    assert types[product.input[1]] == onnx.TensorProto.FLOAT16
+
+
+def test_one_matrix_serves_float32_and_float16(tmp_path):
     text = """(float[n, 70] x, float16[n, 70] h) => (float[n, 75] y, float16[n, 75] z) {
         wide = Cast<to = 1>(w)  y = MatMul(x, wide)  z = MatMul(h, w) }"""
     source = build(text, w=W.astype("f2"))
     model = lowered(source, tmp_path)
-    assert operators(model) == ["MatMulFloat_v1"] * 2
+    assert operators(model) == ["MatMulFloat_v1", "MatMulFloatHalf_v1"]
     assert_runs_like(source, model, {"x": X, "h": X.astype("f2")}, 2e-3)
 
 
@@ -326,7 +340,8 @@ def test_an_adapters_slot_joins_its_product(tmp_path, dtype, tolerance, rank, sc
         SLOT.replace("float", "float16" if dtype == "f2" else "float"), w=W.astype(dtype)
     )
     model = lowered(source, tmp_path)
-    assert [kind for kind in operators(model) if kind != "Cast"] == ["MatMulFloatLowRankBias_v1"]
+    name = f"MatMulFloatLowRankBias{'Half' * (dtype == 'f2')}_v1"
+    assert [kind for kind in operators(model) if kind != "Cast"] == [name]
     shapes = {"x": (5, 70), "down": (rank, 70), "up": (rank, 75), "scale": (scales,), "bias": (75,)}
     feeds = {name: normal(*shape, seed=1, dtype=dtype) for name, shape in shapes.items()}
     assert_runs_like(source, model, feeds, tolerance)

@@ -25,12 +25,12 @@ class Node:
 
     def __init__(self, rng, operator=None):
         self.rng, numbers = rng, np.random.default_rng(rng.getrandbits(32))
-        extras = (True,) if rng.random() < 0.25 else (False, rng.random() < 0.5, rng.random() < 0.5)
+        extras = (True,) if rng.random() < 0.25 else (False, *rng.choices([False, True], k=3))
         self.operator = operator = operator or Operator(rng.choice([*Storage]), *extras)
         n, k, rank = rng.choice([1, 5, 16, 37]), rng.choice([1, 7, 32, 70]), rng.choice([0, 1, 4])
         bits, block = rng.choice([4, 8]), rng.choice([16, 32, 256])
         leading = [rng.choice([0, 1, 2, 3, 9]) for _ in range(rng.randrange(3))]
-        dtype, blocks, width = rng.choice(["f4", "f4", "f2"]), -(-k // block), min(n, 16)
+        dtype, blocks, width = "f2" if operator.is_half else "f4", -(-k // block), min(n, 16)
 
         def floats(*shape, dtype="f4"):
             return numbers.standard_normal(shape).astype(dtype)
@@ -54,7 +54,7 @@ class Node:
         self.arrays = {name: np.asarray(arrays[name]) for name in operator.inputs}
         self.inputs, self.outputs = operator.inputs, ["y"]
         self.attrs = {"N": n, "K": k, "bits": bits, "block_size": block, "round_activations": 0}
-        self.attrs |= {"alpha": rng.choice([1.0, -0.5]), "type": 1 if dtype == "f4" else 10}
+        self.attrs |= {"alpha": rng.choice([1.0, -0.5])}
 
     def damage(self):
         rng = self.rng
@@ -143,7 +143,7 @@ def test_an_input_that_is_too_long_is_named(name):
     ("name", "value"),
     [
         *[("N", 0), ("K", 1 << 31), ("K", None), ("bits", 6), ("block_size", 48)],
-        *[("round_activations", 2), ("alpha", 1), ("type", 11)],
+        *[("round_activations", 2), ("alpha", 1)],
     ],
 )
 def test_a_bad_attribute_is_named(name, value):

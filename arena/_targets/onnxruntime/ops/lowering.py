@@ -115,8 +115,13 @@ class _Replacement:
         bias = self._as_bias(addend, 2) if addend else self._take_bias()
 
         extras = [self._cast(value, reader.dtype, Type.FLOAT) for value in low_rank or ()]
-        operator = Operator(self._stored.storage, has_low_rank=bool(low_rank), has_bias=bool(bias))
-        attrs = {"alpha": alpha, "type": int(reader.dtype)}
+        operator = Operator(
+            self._stored.storage,
+            has_low_rank=bool(low_rank),
+            has_bias=bool(bias),
+            is_half=reader.dtype == Type.FLOAT16,
+        )
+        attrs = {"alpha": alpha}
         if operator.is_quantized:
             attrs["round_activations"] = int(reader.rounds_activations)
         y = self._add_kernel(operator, x, *extras, *filter(None, [bias]), **attrs)

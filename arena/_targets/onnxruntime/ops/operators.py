@@ -41,11 +41,12 @@ class Operator(NamedTuple):
     gathers: bool = False
     has_low_rank: bool = False
     has_bias: bool = False
+    is_half: bool = False  # It multiplies float16.
 
     @property
     def name(self) -> str:
         """With the layout's version, so that an older library leaves the node to its function."""
-        extras = "LowRank" * self.has_low_rank + "Bias" * self.has_bias
+        extras = "LowRank" * self.has_low_rank + "Bias" * self.has_bias + "Half" * self.is_half
         kind = "Gather" if self.gathers else "MatMul"
         return f"{kind}{self.storage.name}{extras}_v{LAYOUT_VERSION}"
 
@@ -73,7 +74,7 @@ def attributes(opset: int, **numbers: Any) -> dict[str, Any]:
 
 def function(operator: Operator, opset: int, names: list[str]) -> onnx.FunctionProto:
     """`names` are those of a node's attributes."""
-    body = _Body(opset)
+    body = _Body(opset, Type.FLOAT16 if operator.is_half else Type.FLOAT)
     result = (_gather if operator.gathers else _product)(body, operator)
     opsets = {node.domain: 1 if node.domain else opset for node in body.nodes}
     imports = [onnx.helper.make_opsetid(*entry) for entry in opsets.items()]
@@ -157,9 +158,9 @@ def _floats(body: _Body, operator: Operator) -> str:
 class _Body:
     """A function's nodes. Each call adds some, and gives the name of their result."""
 
-    def __init__(self, opset: int) -> None:
+    def __init__(self, opset: int, type_of_x: Type) -> None:
         self.nodes: list[onnx.NodeProto] = []
-        self._opset = opset
+        self._opset, self._type_of_x = opset, type_of_x
 
     def add(self, kind: str, *inputs: str, domain: str | None = None, **attrs: Any) -> str:
         """An attribute that is a tuple refers to one of the caller's, by name and type."""
@@ -186,7 +187,7 @@ class _Body:
         return self.add("Reshape", number, self.constant([1]))
 
     def like_x(self, value: str) -> str:
-        return self.add("Cast", value, to=("type", _Attribute.INT))
+        return self.add("Cast", value, to=self._type_of_x)
 
     def power_of_two(self, exponent: str) -> str:
         """Up to 256, and exact, which Pow is not on every provider."""
