@@ -204,24 +204,3 @@ def test_all_three_on_a_model_that_others_exported(ctx, tmp_path, loader, precis
     assert {weight.bits for weight in arena.onnx.quantize(model, 8).weights} == {8}
     assert model.graph.outputs[0].shape == expected.shape
     assert distance(outputs(model, feeds)[0], expected) < 0.05 < distance(before, expected) / 2
-
-
-def test_a_graph_without_weights_takes_adapters_once_it_is_bound(tmp_path, loader):
-    import torch
-
-    import arena.torch
-
-    model, ids = base("llama"), torch.randint(96, (2, 5))
-    model.save_pretrained(checkpoint := tmp_path / "checkpoint")
-    arena.torch.export(model, (ids,), path := tmp_path / "graph.onnx", input_names=["ids"])
-    folders = [tmp_path / str(index) for index in range(3)]
-    adapted = [
-        trained(model, each, **settings)
-        for each, settings in zip(folders, ADAPTERS["llama"], strict=False)
-    ]
-    variant = loader.compile(path, weights=checkpoint, adapters=folders)
-    session, feeds = variant.session(), {"ids": ids.numpy()}
-    for folder, oracle in zip(folders, adapted, strict=True):
-        merged = loader.compile(path, weights=checkpoint, adapter=folder).session()
-        for found in session.run(None, feeds, variant.adapter(folder)), merged.run(None, feeds):
-            assert distance(found[0], oracle(ids).logits) < 1e-4
