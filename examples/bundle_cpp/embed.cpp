@@ -26,7 +26,8 @@ static Ort::Session open_session(const Ort::Env &environment, const fs::path &mo
     if (fs::exists(library)) {
         options.RegisterCustomOpsLibrary(library.c_str());
         // A graph that has a portable one beside it is optimised already.
-        if (fs::exists(fs::path(model).replace_extension(".portable")))
+        const auto portable = fs::path(model).replace_extension(".portable");
+        if (portable != model && fs::exists(portable))
             options.SetGraphOptimizationLevel(ORT_DISABLE_ALL);
     }
     return Ort::Session(environment, model.c_str(), options);
@@ -35,6 +36,9 @@ static Ort::Session open_session(const Ort::Env &environment, const fs::path &mo
 // The mean of the tokens' vectors, scaled to length 1.
 static std::vector<float> pool(const Ort::Value &tokens) {
     const auto info = tokens.GetTensorTypeAndShapeInfo();
+    if (info.GetElementType() != ONNX_TENSOR_ELEMENT_DATA_TYPE_FLOAT ||
+        info.GetDimensionsCount() != 3)
+        throw std::runtime_error("the first output must be a float32 vector for each token");
     const float *values = tokens.GetTensorData<float>();
     std::vector<float> sum(info.GetShape().back());
     for (size_t i = 0, count = info.GetElementCount(); i < count; i++)
