@@ -94,7 +94,8 @@ def test_cpp_refuses_damaged_weights(program, minilm, tmp_path, damage, library)
     run = subprocess.run(command, input="101 102\n", capture_output=True, text=True)
     assert (run.returncode, run.stdout) == (1, "")
     # While it folds constants, an older onnxruntime leaves out the name of the node that failed.
-    assert re.search(r"arena\.bundle|copy the whole bundle again|out of data bounds", run.stderr)
+    guard = "copy the whole bundle again|out of data bounds"
+    assert re.search("file_length" if damage == "cut" else guard, run.stderr)
 
 
 def test_onnxruntime_genai_answers_a_question(tmp_path):
