@@ -10,7 +10,7 @@ import arena
 from arena import cli
 
 PACKAGES = ["arena", "arena.export", "arena.mlir", "arena.onnx", "arena.plan"]
-PACKAGES += ["arena.jit", "arena.store"]
+PACKAGES += ["arena.jit", "arena.store", "arena.torch"]
 NOT_CONSTRUCTED = {"Blob", "Checkpoint", "Collection", "FoldReport", "Packing", "Plan", "Stats"}
 NOT_CONSTRUCTED |= {"StoreStats", "Variant"}
 PLUMBING = {"__init__", "__new__", "__repr__", "__post_init__", "__del__", "__getstate__"}

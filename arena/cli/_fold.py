@@ -69,6 +69,8 @@ def run(args: argparse.Namespace) -> None:
 
     weights = [word for word in args.skip if args.bits and not is_operator(word)]
     operators = [word for word in args.skip if word not in weights]
+    options = _variant.options_of(args)
+    options["skip"] = weights
     spill_dir = args.spill_dir or (Path(args.output).parent if args.budget else None)
     with (
         arena.Context(budget=args.budget, spill_dir=spill_dir) as ctx,
@@ -78,7 +80,7 @@ def run(args: argparse.Namespace) -> None:
             ctx,
             args.input,
             args.output,
-            Options.of(**_variant.options_of(args) | {"skip": weights}),
+            Options.of(**options),
             TypedPolicy(args.allowance, operators, args.force),
             external_data=args.external_data,
             verify=args.verify or bool(args.inputs),

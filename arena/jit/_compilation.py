@@ -111,6 +111,7 @@ class Compilation:
             key=key.digest("calibration", without=unused),
             settings=options.quantization,
             target=request.target,
+            memo=self._remembered,
             read_model=lambda: transform_file(*arguments, memo=self._remembered).model,
         )
 
