@@ -90,8 +90,10 @@ def times_of_square_products(threads):
         a, b = (weights(2048, 2048, seed=seed).astype(dtype) for seed in (1, 2))
         with arena.Context() as ctx:
             lazy = ctx.put(a) @ ctx.put(b)
-            # One after the other, since the threads of BLAS spin for a while after each call.
-            times[dtype] = milliseconds(lazy.numpy) + milliseconds(partial(np.matmul, a, b))
+            # Turns of several calls, since the threads of BLAS spin for a while after each.
+            calls = lazy.numpy, partial(np.matmul, a, b)
+            turns = [[milliseconds(call, repeat=3)[0] for call in calls] for _ in range(3)]
+            times[dtype] = np.min(turns, axis=0).tolist()
     return times
 
 

@@ -19,6 +19,9 @@ Bytes = NDArray[np.uint8]
 LARGE: int = lib.ARENA_LARGE
 ZEROED: int = lib.ARENA_ZEROED
 SCRATCH: int = lib.ARENA_SCRATCH
+LAYOUT_VERSION: int = lib.ARENA_LAYOUT_VERSION
+PANEL: int = lib.ARENA_PANEL
+RUN: int = lib.ARENA_RUN
 MAP_WRITABLE: int = lib.ARENA_MAP_WRITABLE
 MAP_TRUSTED: int = lib.ARENA_MAP_TRUSTED
 MAP_MAY_COPY: int = lib.ARENA_MAP_MAY_COPY
@@ -363,3 +366,40 @@ def kernel_names() -> Sequence[str]:
 def use_kernels(name: str) -> None:
     """Switch the whole process to one kernel set, so that tests can cover them all."""
     lib.arena_use_kernels(kernel_names().index(name))
+
+
+def available_instructions() -> list[str]:
+    """The instruction sets that this CPU can run, the fastest first."""
+    names: list[str] = []
+    while name := lib.arena_linear_available(len(names)):
+        names.append(ffi.string(name).decode())
+    return names
+
+
+def instructions_in_use() -> str:
+    """The fastest, unless the environment variable ARENA_INSTRUCTIONS names another."""
+    return str(ffi.string(lib.arena_linear_in_use()).decode())
+
+
+def use_instructions(name: str) -> None:
+    """Switch the whole process, so that tests can cover every set."""
+    if not lib.arena_linear_use(name.encode()):
+        raise ValueError(f"this CPU runs {available_instructions()}, and not {name!r}")
+
+
+def multiply(
+    a: Array, b: Array, out: Array, scratch: Callable[[int], Array], *, adds: bool
+) -> None:
+    """`a @ b` of contiguous floats or doubles. The rows of `out` lie at equal distances."""
+    *_, rows, depth = a.shape
+    sizes = a.size // (rows * depth), rows, depth, b.shape[-1], out.strides[-2] // out.itemsize
+    matrices = (_pointer(address_of(each)) for each in (a, b, out))
+    dense = ffi.new("arena_dense *", (a.itemsize, *matrices, *sizes, adds))
+    lib.arena_dense_run(dense, ffi.from_buffer(scratch(lib.arena_dense_scratch(dense))))
+
+
+def cpu_features() -> list[int]:
+    """Words of bits for the instruction sets that this process sees."""
+    words = ffi.new("uint64_t[]", lib.ARENA_CPU_WORDS)
+    lib.arena_cpu_features(words)
+    return list(words)

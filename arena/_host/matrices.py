@@ -11,14 +11,15 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from arena import Blob
+from arena._heap import native
 from arena._heap.sources import DType, Recipe, source_of
-from arena._lazy import linear, narrowing
+from arena._lazy import narrowing
 from arena._lazy.elementwise import CAST
 from arena._lazy.operations import LAYOUT
 from arena._lazy.panels import panels as into_panels
 
-LAYOUT_VERSION = linear.LAYOUT_VERSION
-PANEL = linear.PANEL
+LAYOUT_VERSION = native.LAYOUT_VERSION
+PANEL = native.PANEL
 BLOCKS = (16, 32, 64, 128, 256)
 BFLOAT16, FLOAT16, FLOAT32 = map(np.dtype, (ml_dtypes.bfloat16, np.float16, np.float32))
 

@@ -12,12 +12,12 @@ from arena._heap import native
 from arena._heap.arguments import as_dtype, as_shape
 from arena._heap.mapped_file import MappedFile
 from arena._heap.sources import Adopted, Mapped, Stored, source_of
-from arena._lazy import blockwise, elementwise, keys, linear, operations
+from arena._lazy import blockwise, elementwise, keys, operations
 from arena._lazy.operations import Bits, Kernel
 from arena._lazy.runs import existing_run, reader
 
-available_instructions = linear.available_instructions
-instructions_in_use = linear.instructions_in_use
+available_instructions = native.available_instructions
+instructions_in_use = native.instructions_in_use
 
 
 def content_digest(blob: Blob) -> bytes:

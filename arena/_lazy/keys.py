@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from arena._core import ffi, lib
+from arena._heap import native
 from arena._heap.sources import DType, Handle, Recipe, in_order_of_birth, source_of
 from arena._lazy.elementwise import CAST
 from arena._lazy.operations import Bits, Elementwise
@@ -129,6 +129,4 @@ def _numpy_features() -> list[str]:
 @functools.cache
 def cpu_fingerprint() -> str:
     """The architecture, and the instruction sets that this process sees."""
-    words = ffi.new("uint64_t[]", lib.ARENA_CPU_WORDS)
-    lib.arena_cpu_features(words)
-    return "-".join([platform.machine(), *(f"{word:x}" for word in words)])
+    return "-".join([platform.machine(), *(f"{word:x}" for word in native.cpu_features())])

@@ -5,11 +5,10 @@ A pad, a reshape and a transpose give the same bytes, but their tiles are only 1
 
 from arena._heap import native
 from arena._heap.arguments import as_shape
-from arena._heap.native import Array
+from arena._heap.native import LAYOUT_VERSION, PANEL, Array
 from arena._heap.sources import DType, Handle, Shape
 from arena._lazy.access import tile_shape, tiles, window
 from arena._lazy.evaluator import Workspace
-from arena._lazy.linear import LAYOUT_VERSION, PANEL
 from arena._lazy.operations import Boxed, Lazy, lazy
 from arena._lazy.program import Node
 

@@ -4,11 +4,11 @@ import math
 
 import numpy as np
 
+from arena._heap import native
 from arena._heap.arguments import as_shape
 from arena._heap.errors import ArgumentError
 from arena._heap.native import Array
 from arena._heap.sources import DType, Handle, Recipe, Shape
-from arena._lazy import linear
 from arena._lazy.access import tile_shape, tiles, window
 from arena._lazy.elementwise import cast
 from arena._lazy.evaluator import Workspace
@@ -63,8 +63,8 @@ def _accumulate(workspace: Workspace, node: Node, start: Shape, out: Array) -> N
     left, right = node.operands
     *batch, height, width = out.shape
     inner, capacity = left.shape[-1], workspace.capacity(out.dtype)
-    depth = capacity // min(width, 2 * _TILE_SIDE) // linear.RUN * linear.RUN
-    depth = min(inner, max(depth, linear.RUN))
+    depth = capacity // min(width, 2 * _TILE_SIDE) // native.RUN * native.RUN
+    depth = min(inner, max(depth, native.RUN))
     columns = min(width, max(1, capacity // depth))
     rows = max(1, min(capacity // depth, height * max(1, capacity // (depth * width))))
 
@@ -81,7 +81,7 @@ def _accumulate(workspace: Workspace, node: Node, start: Shape, out: Array) -> N
                 box = (*corner[:-1], k, column), (*band[:-1], terms, count)
                 b = workspace.read("right", right, *box, out.dtype)
                 sums = window(out, start, (*corner, column), (*band, count))
-                linear.multiply(a, b, sums, scratch, adds=k > 0)
+                native.multiply(a, b, sums, scratch, adds=k > 0)
 
 
 def _demand(blob: Handle, recipe: Recipe, items: float) -> tuple[float, float]:

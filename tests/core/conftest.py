@@ -1,7 +1,6 @@
 import pytest
 
 from arena._heap import native
-from arena._lazy import linear
 
 
 @pytest.fixture(params=native.kernel_names())
@@ -11,9 +10,9 @@ def kernels(request):
     native.use_kernels(native.kernel_names()[0])
 
 
-@pytest.fixture(params=linear.available_instructions())
+@pytest.fixture(params=native.available_instructions())
 def instructions(request):
-    before = linear.instructions_in_use()
-    linear.use_instructions(request.param)
+    before = native.instructions_in_use()
+    native.use_instructions(request.param)
     yield
-    linear.use_instructions(before)
+    native.use_instructions(before)

@@ -11,9 +11,10 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import arena
 from arena._core import ffi, lib
+from arena._heap import native
 from arena._host import matrices, recipes
 from arena._host.matrices import BFLOAT16, FLOAT16, FLOAT32
-from arena._lazy import keys, linear
+from arena._lazy import keys
 
 FORMATS = {FLOAT32: lib.ARENA_FLOAT32, BFLOAT16: lib.ARENA_BFLOAT16, FLOAT16: lib.ARENA_FLOAT16}
 SHAPES = [(1, 1), (3, 700), (16, 32), (17, 33), (130, 290)]
@@ -137,10 +138,10 @@ def test_any_side_may_be_empty_or_long(ctx, rows, shape):
 def test_a_row_has_the_same_bits_in_any_batch_and_on_any_cpu(ctx, instructions, rounds):
     x = normal(15, 300) ** 5
     for fields, _ in every_format(ctx, (70, 300)):
-        together, chosen = product(fields, x, rounds=rounds), linear.instructions_in_use()
-        linear.use_instructions("reference")
+        together, chosen = product(fields, x, rounds=rounds), native.instructions_in_use()
+        native.use_instructions("reference")
         assert_array_equal(product(fields, x[7:8], rounds=rounds), together[7:8])
-        linear.use_instructions(chosen)
+        native.use_instructions(chosen)
 
 
 @pytest.mark.parametrize("size", [30, 1000, 1e6, -1e30])
@@ -270,7 +271,7 @@ def test_a_first_look_settles_that_ordinary_values_need_float32(ctx):
 
 
 def test_the_environment_chooses_the_instruction_set():
-    script = "from arena._lazy import linear; print(linear.instructions_in_use())"
+    script = "from arena._heap import native; print(native.instructions_in_use())"
     environment = os.environ | {"ARENA_INSTRUCTIONS": "reference"}
     output = subprocess.check_output([sys.executable, "-c", script], env=environment, text=True)
     assert output == "reference\n"
