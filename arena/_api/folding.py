@@ -97,7 +97,8 @@ class FoldReport:
     def from_dict(cls, facts: dict[str, Any]) -> FoldReport:
         """The report that `to_dict` gave these facts."""
         left = [Left(**each) for each in facts["left"]]
-        return cls(**facts | {"folded": Counter(facts["folded"]), "left": left})
+        fields: dict[str, Any] = facts | {"folded": Counter(facts["folded"]), "left": left}
+        return cls(**fields)
 
     def __str__(self) -> str:
         lines = [

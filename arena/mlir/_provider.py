@@ -34,6 +34,7 @@ def parameter_provider(blobs: Mapping[str, Blob], *, scope: str = "model") -> An
 
     index = ParameterIndex()
     for name, blob in blobs.items():
+        view: Bytes | None
         if not (blob.alive and is_externalized(scope, name, blob)):
             view = _private_bytes(blob)
         elif (view := _served.get(blob.id)) is None:

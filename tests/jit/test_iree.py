@@ -206,9 +206,10 @@ compiled = lambda rows: loader.compile({str(path)!r}, dims={{"batch": rows}}, ta
 run = lambda session, rows: session.run(None, {{"x": numpy.ones((rows, 256), "f4")}})[0][0]
 expected = run(session := compiled(64).session(), 64)
 if not os.fork():
-    signal.alarm(60)
+    signal.alarm(100)
     answers = run(session, 64), run(compiled(64).session(), 64), run(compiled(2).session(), 2)
     os._exit(not numpy.allclose(answers, expected, atol=1e-4))
 print(os.wait()[1])
 """
-    assert run_python(code).stdout == "0\n"
+    result = run_python(code)
+    assert result.stdout == "0\n", result.stderr

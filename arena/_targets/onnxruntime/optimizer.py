@@ -49,7 +49,8 @@ def _end_shadowing(graph: GraphProto, outer: set[str], numbers: Iterator[int]) -
     results = [name for node in graph.node for name in node.output if name]
     if names := {name: f"{name}.arena.{next(numbers)}" for name in results if name in outer}:
         rename(graph, names)
-    own = {*results, *names.values(), *(each.name for each in (*graph.input, *graph.initializer))}
+    own = {*results, *names.values(), *(value.name for value in graph.input)}
+    own.update(tensor.name for tensor in graph.initializer)
     for node in graph.node:
         for inner in subgraphs(node):
             _end_shadowing(inner, outer | own, numbers)
