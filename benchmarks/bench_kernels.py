@@ -21,12 +21,21 @@ TOKENS = np.random.default_rng(0).integers(100, 40_000, 1024).tolist()
 STEPS = 16  # Tokens that are decoded for one timing.
 
 
+def _wait_until_idle():
+    """Threads spin for a while after their work, and would take a core from the next contestant."""
+    busy = 1
+    while busy > 0.002:
+        start = time.process_time()
+        time.sleep(0.02)
+        busy = time.process_time() - start
+
+
 def _best_in_turns(contestants, rounds):
     """Each contestant gives some times. The best of each, for each contestant."""
     times = [[] for _ in contestants]
     for _ in range(rounds):
         for own, contestant in zip(times, contestants, strict=True):
-            time.sleep(0.05)  # The last one's threads are still spinning.
+            _wait_until_idle()
             own.append(contestant())
     return [np.min(own, axis=0) for own in times]
 
