@@ -115,6 +115,8 @@ class _Probe:
             theta, scaling = (self.settings.get(joined(section, x)) for x in ROPE_SETTINGS[::2])
             if theta and not scaling:
                 return False
+        if "dropout" in name and isinstance(self.settings.get(path), bool):
+            return self._reads.may_read(name)  # No rate but a switch, which ESM obeys at inference.
         if name in _ALWAYS or name in ROPE_SETTINGS:
             return True
         aliases = (x for x, own in self._sections[section].attribute_map.items() if own == name)

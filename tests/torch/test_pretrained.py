@@ -170,6 +170,7 @@ OLD_ROPE = {"rope_parameters": None, "rope_scaling": None}
         ("MistralModel", [], [{"sliding_window": None}]),
         ("LlamaForSequenceClassification", [], [{"pad_token_id": 7}]),
         ("BertModel", [{"pad_token_id": 7, "classifier_dropout": 0.5}], [{"is_decoder": True}]),
+        ("EsmModel", [], [{"token_dropout": True}]),
         ("RobertaModel", [], [{"pad_token_id": 7}]),
         ("GPT2Model", [{"summary_type": "mean"}], [{"num_attention_heads": 6}]),
         ("T5ForConditionalGeneration", [{"n_positions": 9}], [{"tie_word_embeddings": False}]),
@@ -184,7 +185,7 @@ def test_only_settings_that_change_the_computation_count(
 
     model_class = getattr(transformers, kind)
     with torch.device("meta"):
-        model = model_class(model_class.config_class(num_hidden_layers=1))
+        model = model_class(model_class.config_class(num_hidden_layers=1, vocab_size=60_000))
     rules = rules_for(model.config, {type(part) for part in model.modules()})
     saved = json.loads(model.config.to_json_string())
     assert [x for x in (TRAINING, *harmless) if differences(rules, saved | x)] == []
