@@ -55,7 +55,7 @@ def own_section(rules: ConfigRules, config: Config) -> Config | None:
 
 def flattened(config: Config, sections: Iterable[str], path: str = "") -> Config:
     """The settings by their dotted paths."""
-    settings = {}
+    settings: Config = {}
     for key, value in _with_plain_rope(config).items():
         if joined(path, key) in sections and isinstance(value, dict):
             settings |= flattened(value, sections, joined(path, key))

@@ -159,8 +159,9 @@ def _shrink(model: ir.Model, weights: list[ir.Value]) -> None:
             value.metadata_props.clear()
             if not value.is_graph_output():
                 value.type = value.shape = None
-    for part in (graph, *interface, *graph.initializers.values()):
-        part.metadata_props.clear()
+    graph.metadata_props.clear()
+    for value in (*interface, *graph.initializers.values()):
+        value.metadata_props.clear()
     _merge_equal_constants(graph)
 
 
