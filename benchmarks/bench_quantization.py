@@ -152,7 +152,7 @@ def language_model():
 def plot(ours, peers, path):
     import matplotlib
     from matplotlib.figure import Figure as Picture
-    from matplotlib.ticker import FormatStrFormatter
+    from matplotlib.ticker import FormatStrFormatter, LogLocator
 
     picture = Picture(figsize=(6.4, 4), layout="constrained")
     axes = picture.subplots()
@@ -165,10 +165,11 @@ def plot(ours, peers, path):
             axes.annotate(label, place, (shift, 0), textcoords="offset points", **side)
     axes.set(xlabel="Size on disk (MiB)", ylabel="Divergence from float32 (nats a token)")
     axes.set(yscale="log", title="SmolLM2-135M, on text that was not among the samples")
+    axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
     axes.yaxis.set_major_formatter(FormatStrFormatter("%g"))
     axes.margins(0.14, 0.1)
     axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(frameon=False)
+    axes.legend()
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "arena"}):
         picture.savefig(path, metadata={"Date": None})
 
