@@ -127,11 +127,12 @@ def start():
     for what, when, field, target in (
         ("After a restart: CPU time", "restart", "cpu", 0.3),
         ("After a restart: private memory", "restart", "private", 0.1),
-        ("Cold: CPU time", "cold", "cpu", 1.5),
-        ("Cold: peak private memory", "cold", "peak", 0.35),
+        ("Cold: CPU time", "cold", "cpu", None),
+        ("Cold: peak private memory", "cold", "peak", None),
     ):
         ours, unit = best(("arena", when), field), "s" if field == "cpu" else "MiB"
-        yield Figure(what, ours, unit, DEFAULT, best(DEFAULT, field), max_ratio=target)
+        if target:  # `kernels.first_start` has the others.
+            yield Figure(what, ours, unit, DEFAULT, best(DEFAULT, field), max_ratio=target)
         yield Figure(what, ours, unit, BY_HAND, best((BY_HAND, when), field))
     yield Figure(
         "A new shape: CPU time", best("new shape", "cpu"), "s", DEFAULT, best(DEFAULT, "cpu")
@@ -220,8 +221,8 @@ def _compile_cold(name):
 @benchmark
 def cold_profile():
     """A cold compilation under memray. It counts what is allocated, touched or not, and leaves out
-    the imports. On the LLM nearly all of it is onnxruntime's, while that packs and saves the
-    largest matrix. `--flamegraph` shows who allocates what."""
+    the imports. It takes a mapped file for allocated.
+    `--flamegraph` shows who allocates what."""
     for name in "llm", "resnet50":
         run = harness.isolated(_compile_cold, name, memray=True)
         yield Figure(f"{name}: resident peak", run.peak / MiB, "MiB", "memray", run.traced / MiB)
@@ -243,10 +244,10 @@ def _write_adapter(folder, seed):
 @benchmark
 def long_life():
     """200 compilations of SmolLM2 in one loader, each for a new shape and every fourth with a new
-    adapter, into a store with a limit of 1,400 MiB. Every tenth is opened and run. The peer is
+    adapter, into a store with a limit of 420 MiB. Every tenth is opened and run. The peer is
     the same figure early on: the highest from the 21st to the 60th, against the last 40."""
     with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryDirectory() as adapter:
-        loader = arena.jit.Loader(arena.Store(folder, limit="1400MiB"), budget="128MiB")
+        loader = arena.jit.Loader(arena.Store(folder, limit="420MiB"), budget="128MiB")
         marks = []
         for number in range(200):
             if number % 4 == 0:
