@@ -20,7 +20,7 @@ from arena.onnx.adapters.table import Table
 from arena.onnx.options import adapter_files
 from arena.store.entries import Entries
 
-_CONVERSION = "1"  # Part of each key: change it when an adapter's file would come out otherwise.
+_CONVERSION = "2"  # Part of each key: change it when an adapter's file would come out otherwise.
 _BUFFER = 1 << 18
 
 
@@ -46,22 +46,25 @@ class Slots:
             raise ValueError(
                 "the variant has no slot for an adapter: compile it with adapters=[folder, ...]"
             )
+        self._path = path
         self._text: str = note["adapters"]
         self._portable, self._entries = path.with_name(note["portable"] or path.name), entries
 
     def take_up(self, folder: StrPath, scale: float) -> Any:
         """Run options that apply an adapter, and hold its file while they live."""
         source = _Source.of(folder, scale)
+        graphs = (self._portable, self._path) if reads_the_base(source.config) else ()
+        fit = adapters.Fit(self._text, graphs)
         if self._entries:
             # If the fault is the adapter's, the next attempt raises it again.
             with suppress(OSError, BudgetExceededError):
-                return self._from_store(self._entries, source)
+                return self._from_store(self._entries, source, fit)
         # A device may have no folder to write to.
         with ExitStack() as on_failure:
             file = on_failure.enter_context(open(os.memfd_create("adapter"), "wb", _BUFFER))
             self._convert(source, file)
             file.flush()
-            options = adapters.AdapterOptions(Path(f"/proc/self/fd/{file.fileno()}"), file)
+            options = adapters.AdapterOptions(Path(f"/proc/self/fd/{file.fileno()}"), file, fit)
             weakref.finalize(options, on_failure.pop_all().close)
         return options
 
@@ -71,9 +74,9 @@ class Slots:
         with replacing(target) as (draft,):
             self._convert(source, draft)
 
-    def _from_store(self, entries: Entries, source: _Source) -> Any:
+    def _from_store(self, entries: Entries, source: _Source, fit: adapters.Fit) -> Any:
         # Variants with the same slots share the file, unless it depends on their weights.
-        base = self._portable.name if reads_the_base(source.config) else ""
+        base = self._portable.name if fit.graphs else ""
         parts = self._text, base, source.config, source.tensors, repr(source.scale)
         key = entries.digest("adapter", _CONVERSION, *parts)
         with ExitStack() as on_failure:
@@ -83,7 +86,7 @@ class Slots:
                     with claim.path.open("xb", _BUFFER) as file:
                         self._convert(source, file)
                     claim.publish(None)
-            options = adapters.AdapterOptions(claim.entry.path, hold)
+            options = adapters.AdapterOptions(claim.entry.path, hold, fit)
             on_failure.pop_all()
         return options
 

@@ -82,6 +82,41 @@ def test_one_session_serves_the_base_and_any_adapter(loader, model, lora, kernel
             assert options is None or distance(computed(), expected) > 0.3
 
 
+@pytest.mark.parametrize("bits, tolerance", [(None, 0.005), (8, 0.02)])
+def test_dora_reads_back_a_float16_weight(loader, tmp_path, lora, kernels, bits, tolerance):
+    half = onnx.TensorProto.FLOAT16
+    ends = ([helper.make_tensor_value_info(name, half, ["batch", SIDE])] for name in "xy")
+    nodes = [helper.make_node("Gemm", ["x", "q.weight"], ["y"], "/q/Gemm", transB=1)]
+    proto = model_of(nodes, [tensor("q.weight", W["q"].astype("f2"))], *ends)
+    path, q = write(proto, tmp_path / "half.onnx"), dora(lora)
+    variant = loader.compile(path, adapters=[lora], bits=bits, kernels=kernels)
+    (found,) = variant.session().run(None, {"x": X["x"].astype("f2")}, variant.adapter(lora))
+    assert distance(found, X["x"] @ q.T) < tolerance
+
+
+def test_options_serve_only_the_sessions_that_they_fit(loader, model, lora, tmp_path):
+    floats, small = (loader.compile(model, adapters=[lora], bits=bits) for bits in (None, 4))
+    session, expected = floats.session(), computed(write_adapter(lora, BOTH))
+    assert distance(session.run(None, X, small.adapter(lora))[0], expected) < 1e-5
+
+    q = dora(tmp_path / "q")  # Its scales depend on the weights.
+    again = loader.compile(model, adapters=[lora]).adapter(tmp_path / "q")
+    assert distance(session.run(None, X, again)[0], computed(q=q)) < 1e-5
+    for other in small, loader.compile(model, adapters=[tmp_path / "q"]):
+        with pytest.raises(ValueError, match="another variant"):
+            session.run(None, X, other.adapter(tmp_path / "q"))
+
+
+def test_a_root_ignores_the_other_half_but_not_another_model(loader, model, lora, tmp_path):
+    write_adapter(lora, {f"{half}.q": Q["q"] for half in ("encoder", "decoder")})
+    variant = loader.compile(model, adapters=[lora], adapter_root="encoder")
+    write_adapter(lora, {"decoder.v": Q["q"]})
+    assert distance(variant.session().run(None, X, variant.adapter(lora))[0], computed()) < 1e-5
+    write_adapter(lora, {"model.encoder.q": Q["q"]})
+    with pytest.raises(ValueError, match="no module lies under the root 'encoder'"):
+        variant.adapter(lora)
+
+
 def test_threads_each_get_their_own_adapter(loader, model, lora, tmp_path, kernels):
     variant = loader.compile(model, adapters=[lora], dims={"batch": 3}, kernels=kernels)
     session = variant.session()

@@ -4,9 +4,18 @@ from __future__ import annotations
 
 import os
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import onnxruntime
+
+METADATA_KEY = "arena.adapters"
+
+
+class Fit(NamedTuple):
+    """The sessions in which an adapter's tensors mean what they should."""
+
+    slots: str  # The text of their table.
+    graphs: tuple[Path, ...]  # Of the one variant whose weights they depend on, if they do.
 
 
 class AdapterOptions(onnxruntime.RunOptions):  # type: ignore[misc]
@@ -15,9 +24,9 @@ class AdapterOptions(onnxruntime.RunOptions):  # type: ignore[misc]
     `holder` keeps the file at `path` there for as long as it lives.
     """
 
-    def __init__(self, path: Path, holder: object) -> None:
+    def __init__(self, path: Path, holder: object, fit: Fit) -> None:
         super().__init__()
-        self._path, self._holder = os.fspath(path), holder
+        self._path, self._holder, self._fit = os.fspath(path), holder, fit
         self._adapter = onnxruntime.LoraAdapter()  # The options keep only a pointer to it.
         self._adapter.Load(self._path)
         self.add_active_adapter(self._adapter)
@@ -31,7 +40,30 @@ class AdapterOptions(onnxruntime.RunOptions):  # type: ignore[misc]
 
 
 class SessionWithSlots(onnxruntime.InferenceSession):  # type: ignore[misc]
-    """Refuses an adapter in the calls where onnxruntime would run the base model instead."""
+    """Refuses another variant's adapter, and any in the calls where onnxruntime ignores it."""
+
+    def __init__(self, path: Path, *args: Any, **kwargs: Any) -> None:
+        super().__init__(path, *args, **kwargs)
+        self._graph, self._slots = path, self.get_modelmeta().custom_metadata_map[METADATA_KEY]
+
+    def run(self, output_names: Any, input_feed: Any, run_options: Any = None) -> Any:
+        self._check(run_options)
+        return super().run(output_names, input_feed, run_options)
+
+    def run_with_ort_values(
+        self, output_names: Any, input_dict_ort_values: Any, run_options: Any = None
+    ) -> Any:
+        self._check(run_options)
+        return super().run_with_ort_values(output_names, input_dict_ort_values, run_options)
+
+    def _check(self, options: Any) -> None:
+        if isinstance(options, AdapterOptions):
+            slots, graphs = options._fit
+            if slots != self._slots or (graphs and self._graph not in graphs):
+                raise ValueError(
+                    "the adapter was taken up for another variant: "
+                    "call adapter(folder) on the variant that this session is of"
+                )
 
     def run_with_iobinding(self, iobinding: Any, run_options: Any = None) -> None:
         _refuse(run_options, "run_with_iobinding")

@@ -106,16 +106,20 @@ class _Graph:
 
     def ends(self, slot: Slot) -> Iterator[tuple[str, str]]:
         """For each call that still reads the weight: its input, and what shows the weight."""
-        terms = self._readers.get(slot.input("down"), [])
-        turned = (node.output[0] for node in terms if node.op_type == "Transpose")
-        terms = [*terms, *(node for name in turned for node in self._readers[name])]
+        terms = self._users(slot.input("down"))
         inputs = {node.input[slot.kind == "table"] for node in terms} - self._tensors.keys()
-        for base in self._readers.get(slot.input("scale"), ()):
+        for base in self._users(slot.input("scale")):
             # The slot's nodes have the base's result as their first operand.
             while base is not None and base.op_type in ("Mul", "Add"):
                 base = self._producers.get(base.input[0])
             if base is not None and (x := self._nearest(base, inputs)):
                 yield x, base.input[1] if slot.kind == "conv" else base.output[0]
+
+    def _users(self, name: str) -> Iterator[Any]:
+        """The nodes that compute with a value, which may be turned or widened for them."""
+        for node in self._readers.get(name, ()):
+            is_step = node.op_type in ("Transpose", "Cast")
+            yield from self._users(node.output[0]) if is_step else [node]
 
     def _nearest(self, node: Any, wanted: set[str]) -> str | None:
         names = [*node.input]

@@ -53,9 +53,14 @@ def is_call_of(scope: Path, module: Path) -> bool:
     return len(scope) == len(module) and all(own in (part, first_call(part)) for part, own in pairs)
 
 
+def parameters_of(op: Op) -> list[str]:
+    """Those in dynamo's record of a node. Tied ones have one name there, and equal ones do not."""
+    return re.findall(r"%[pb]_(\w+)", op.metadata.get(_FX_NODE, ""))
+
+
 def may_read(op: Op, parameter: Path) -> bool:
     """False if dynamo's record of a node names parameters, and this one is not among them."""
-    named = re.findall(r"%[pb]_(\w+)", op.metadata.get(_FX_NODE, ""))
+    named = parameters_of(op)
     return not named or re.sub(r"\W", "_", "_".join(parameter)).lower() in map(str.lower, named)
 
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import collections
 import dataclasses
+import functools
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -59,9 +60,11 @@ class Modules:
 
     def __init__(self, program: Program, memo: Memo) -> None:
         self._ctx, self._memo = program.ctx, memo
-        reads = [*reads_in(program)]
+        reads = self._reads = [*reads_in(program)]
         ops = [op for body in program.bodies() for op in body.ops]
         self.is_quantized = any(op.type in _QUANTIZED for op in ops)
+        # Such as onnxruntime's Attention or FusedGemm: any layer may have gone into one of them.
+        self.fused = [x for x in reads if x.op.domain and x.data.ndim > 1]
         self.folds = Folds(program, reads, memo)
         self._is_genai = any(read.name.endswith(".MatMul.weight") for read in reads)
         self.reads_of = collections.defaultdict(list)
@@ -99,6 +102,39 @@ class Modules:
     def of_the_size_of(self, layer: Layer) -> list[Layer]:
         return self._by_size[layer.weight.data.size]
 
+    def aliases(self, layer: Layer) -> list[Path]:
+        """The other paths that a layer's module has, if a block around it is used in two places.
+
+        Dynamo writes the same graph for that as for two blocks in which every parameter is tied.
+        """
+        path, named = layer.path, _parameters(layer.weight, layer.bias)
+        twins = (x.path for x in self._by_parameters[named] if named)
+        siblings = (other for other in twins if other != path and other[-1:] == path[-1:])
+        return [other for other in siblings if self._may_be_one(path[:-1], other[:-1])]
+
+    def _may_be_one(self, first: Path, second: Path) -> bool:
+        if first[: len(second)] == second or second[: len(first)] == first:
+            return False
+        one, other = self._blocks[first], self._blocks[second]
+        return all(one[path] & other[path] for path in one.keys() & other.keys())
+
+    @functools.cached_property
+    def _by_parameters(self) -> dict[tuple[str, ...], list[Layer]]:
+        layers = collections.defaultdict(list)
+        for layer in self.layers:
+            layers[_parameters(layer.weight, layer.bias)].append(layer)
+        return layers
+
+    @functools.cached_property
+    def _blocks(self) -> dict[Path, dict[Path, set[str]]]:
+        """For each module, the parameters that are read at each path within it."""
+        blocks: dict[Path, dict[Path, set[str]]] = collections.defaultdict(dict)
+        for read in self._reads:
+            for path in self._scopes(read.op, []) if (named := _parameters(read)) else ():
+                for length in range(len(path) + 1):
+                    blocks[path[:length]].setdefault(path[length:], set()).update(named)
+        return blocks
+
     def module_problem(self, module: Module) -> str | None:
         first = module.calls[0]
         for layer in module.calls:
@@ -132,6 +168,12 @@ class Modules:
     def _use_problem(self, layer: Layer) -> str | None:
         """Other modules may read the weight as they like: in PEFT too, they get the base's."""
         weight = layer.weight
+        for read in self.fused:
+            if self._is_copy(read, weight):
+                return (
+                    f"is also read by {read.op.type} {read.op.name!r}, which may be a call of "
+                    "the module. Use the export as it was before any optimiser."
+                )
         for read in self.reads_of[weight.tensor]:
             if read is weight or read.name != weight.name:
                 continue
@@ -145,6 +187,12 @@ class Modules:
                 if not layer.bias or _owner(next(twins).bias) != layer.path:
                     return _NO_SCOPES
         return None
+
+    def _is_copy(self, read: Read, weight: Read) -> bool:
+        if read.tensor is weight.tensor or read.data.shape != weight.data.shape:
+            return read.tensor is weight.tensor
+        with self._ctx.speculate():
+            return are_equal(self._ctx, read.data, weight.data, self._memo)
 
     def _scopes(self, op: Op, named: list[Path]) -> list[Path]:
         """The path of the module whose call a node is in, if the graph tells."""
@@ -211,6 +259,14 @@ class Modules:
 def lost_its_zero_bias(layer: Layer) -> bool:
     rules = rewrites_of(layer.weight.op)
     return not layer.bias and any(rule.startswith("RemoveOptionalBias") for rule in rules)
+
+
+def _parameters(read: Read, bias: Read | None = None) -> tuple[str, ...]:
+    """Those of a node from dynamo. `arena.torch.export` drops its record, and keeps their names."""
+    if not exporters.dynamo_scopes(read.op):
+        return ()
+    names = (x.name for x in (read, bias) if x)
+    return (*(exporters.parameters_of(read.op) or names),)
 
 
 def _has_bias(layer: Layer) -> bool:

@@ -15,6 +15,7 @@ import numpy as np
 import arena
 from arena._host.files import StrPath
 from arena._host.safetensors import load_safetensors
+from arena.onnx.adapters.targets import untargeted
 from arena.onnx.options import adapter_files
 
 Tensor: TypeAlias = Any  # A blob or an array: they answer to the same calls.
@@ -42,6 +43,7 @@ _PART = re.compile(
 )
 # What PEFT puts between a module that it wraps and the module's parameters.
 _WRAPPER = re.compile(r"\.(?:base_layer|modules_to_save(?:\.default)?)(?=\.)")
+_OWNER = re.compile(r"\.(?:lora_|base_layer\.)")  # Ends the path of a module with a delta.
 _UNUSED = re.compile(r"\.original_module\.|\.num_batches_tracked$")
 
 
@@ -156,6 +158,7 @@ def parse_adapter(files: list[Path], text: bytes, tensors: dict[str, Tensor]) ->
     config_file, tensor_file = files
     try:
         config = _checked_config(json.loads(text))
+        tensors = _loaded_by_peft(tensors, config)
     except json.JSONDecodeError as error:
         raise arena.FormatError(f"{config_file} is not valid JSON: {error}") from None
     except (ValueError, RecursionError) as error:
@@ -191,6 +194,7 @@ def check_finite(adapter: Adapter) -> None:
 def _checked_config(config: Any) -> dict[str, Any]:
     if not isinstance(config, dict):
         raise ValueError("it is no JSON object")
+    config = {"r": 8, "lora_alpha": 8} | config  # PEFT's defaults.
     if (kind := config.get("peft_type", "LORA")) != "LORA":
         raise ValueError(f"peft_type is {kind!r}, and arena takes only 'LORA'")
     for setting, what in _REFUSED.items():
@@ -233,6 +237,22 @@ def _module_pattern(pattern: str) -> re.Pattern[str]:
 def _setting_for(module: str, patterns: dict[str, float], default: float) -> float:
     fitting = (n for pattern, n in patterns.items() if _module_pattern(pattern).fullmatch(module))
     return next(fitting, default)
+
+
+def _loaded_by_peft(tensors: dict[str, Tensor], config: dict[str, Any]) -> dict[str, Tensor]:
+    """Less those of the modules that someone has taken out of the configuration."""
+    owners = {key: _OWNER.split(key.removeprefix(_PREFIX), maxsplit=1) for key in tensors}
+    modules = {parts[0]: None for parts in owners.values() if len(parts) > 1}
+    ignored = untargeted([*modules], config)
+    if len(ignored) == len(modules):  # The tensors were renamed, and the configuration was not.
+        return tensors
+    if ignored and config.get("ensure_weight_tying"):
+        # PEFT adapts an output layer that is tied to a table, without listing it.
+        own = {key: x for key, x in tensors.items() if owners[key][0] not in ignored}
+        tables = {x.shape[::-1] for key, x in own.items() if key.endswith("lora_embedding_A")}
+        ups = (key for key in tensors if key.endswith("lora_B.weight"))
+        ignored -= {owners[key][0] for key in ups if tensors[key].shape in tables}
+    return {key: tensor for key, tensor in tensors.items() if owners[key][0] not in ignored}
 
 
 def _sorted_out(

@@ -48,6 +48,7 @@ class Placement:
                 self._ending.setdefault(path[start:], []).append(path[:start])
         self._prefix = self._find_prefix(self._modules)
         self.beside_root = self._find_beside_root()
+        self.branches = {module[: len(self.root)] for module in self._modules}
 
         self.deltas: dict[Need, Module] = {}
         self.saved: dict[Need, Saved] = {}
@@ -56,6 +57,7 @@ class Placement:
         for need in needs:
             if place := self._in_graph(path_of(need.name)):
                 (self._place_saved if need.is_saved else self._place_delta)(need, place)
+        self._check_shared_blocks()
         self.shared_tables = self._find_shared_tables()
         for need in needs:
             is_outside = not self._in_graph(path_of(need.name))
@@ -126,6 +128,19 @@ class Placement:
         paths = (path for path in self._ending.get((), ()) if _starts(path, outer))
         return {p[len(outer) :]: p for p in paths if p != outer and not _starts(p, prefix)}
 
+    def _check_shared_blocks(self) -> None:
+        """PEFT saves a shared block's tensors under its first path, and applies them under all."""
+        changed = {layer: need for need, module in self.deltas.items() for layer in module.calls}
+        for need, saved in self.saved.items():
+            changed |= dict.fromkeys((*saved.layers, *saved.tied), need)
+        paths = {layer.path for layer in changed}
+        for layer, need in changed.items():
+            if others := {*self.graph.aliases(layer)} - paths:
+                raise ValueError(
+                    f"{need.name!r} may be the same module as {some_of(map('.'.join, others))}, or "
+                    "only be tied to it. torch.onnx.export shows which, with dynamo=False."
+                )
+
     def _find_shared_tables(self) -> set[tuple[int, ...]]:
         """The shapes of the tables to which one outside the root may be tied, as in T5."""
         served = {layer for saved in self.saved.values() for layer in (*saved.layers, *saved.tied)}
@@ -159,7 +174,10 @@ class Placement:
         parent, leaf = path[:-1], path[-1:]
         has_siblings = any(other[:-1] == parent for other in modules)
         is_known = leaf in self._ending and not "".join(leaf).isdigit()
-        if not (self.root and parent and has_siblings and is_known) or self.graph.is_quantized:
+        if not (self.root and parent and has_siblings and is_known):
+            return False
+        has_children = any(_starts(other[:-1], path) for other in modules)
+        if self.graph.is_quantized or self.graph.fused or has_children:
             return False
         layers = self.graph.layers
         return self.graph.folds.spares((*path, "weight")) and all(x.path for x in layers)

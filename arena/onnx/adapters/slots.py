@@ -60,6 +60,7 @@ class _Slotter:
             unused=placement.unused,
             unplaced=placement.unplaced,
             shared_tables=sorted(map(list, placement.shared_tables)),
+            branches=sorted(map(".".join, placement.branches)),
         )
 
     def run(self) -> Table:

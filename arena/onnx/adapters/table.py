@@ -69,6 +69,7 @@ class Table:
     unused: list[Need] = dataclasses.field(default_factory=list)
     unplaced: list[Need] = dataclasses.field(default_factory=list)
     shared_tables: list[list[int]] = dataclasses.field(default_factory=list)  # Their shapes.
+    branches: list[str] = dataclasses.field(default_factory=list)  # The root and its known peers.
 
     def text(self) -> str:
         fields = {"version": _VERSION, **vars(self), "saved": [*self.saved.items()]}
@@ -125,7 +126,8 @@ class Table:
 
     def _check(self, adapter: Adapter) -> None:
         known = {*self.deltas, *self.saved, *self.unused, *self.unplaced}
-        missing = [n for n in adapter.needs() if n not in known and self._is_exported(n)]
+        needs = adapter.needs()
+        missing = [n for n in needs if n not in known and self._is_exported(n)]
         for need in missing:
             for other in known:
                 if other[:2] == need[:2]:
@@ -139,13 +141,25 @@ class Table:
                 f"{adapter.folder}: the variant has no slot for {missing[0].name!r}{more}. "
                 f"Compile it with {str(adapter.folder)!r} among its adapters=[...]."
             )
+        # One for the other half alone leaves this half as it is. One with other paths is a mistake.
+        if self.root and not any(_is_under(need, self.root) for need in needs):
+            for need in needs:
+                if not any(_is_under(need, branch) for branch in self.branches):
+                    raise ValueError(
+                        f"{adapter.folder}: no module lies under the root {self.root!r}, and the "
+                        f"variant knows nothing of {need.name!r}. If the adapter is for this "
+                        "model, compile it among the adapters=[...]."
+                    )
         adapter.check_repeats(self.unplaced, self.saved)
 
     def _is_exported(self, need: Need) -> bool:
         module = need.name.rpartition(".")[0] if need.is_saved else need.name
-        is_under_root = not self.root or f"{module}.".startswith(f"{self.root}.")
         may_be_tied = need.kind == "parameter" and [*need.shape] in self.shared_tables
-        return is_under_root or may_be_tied or module in self.beside_root
+        return _is_under(need, self.root) or may_be_tied or module in self.beside_root
+
+
+def _is_under(need: Need, root: str) -> bool:
+    return not root or f"{need.name}.".startswith(f"{root}.")
 
 
 def _need(fields: list[Any]) -> Need:

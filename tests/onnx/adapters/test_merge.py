@@ -35,6 +35,8 @@ def layers(style="named", modules=(Q, K), seeds=(0, 1)):
         elif style == "dynamo":
             scopes = repr(["", "model", f"model.{module}", "linear"])
             product.metadata_props.add(key="pkg.torch.onnx.name_scopes", value=scopes)
+            record = f"linear(%x, %p_{name.replace('.', '_')})"
+            product.metadata_props.add(key="pkg.torch.onnx.fx_node", value=record)
         is_as_saved = style in ("named", "gemm")
         tensors.append(tensor(name, w) if is_as_saved else tensor(product.input[1], w.T))
         nodes.append(product)
@@ -261,6 +263,26 @@ def test_a_layer_that_has_absorbed_a_factor_is_refused(ctx, load, folder, change
         merge_adapter(model, folder)
 
 
+def test_a_call_that_was_fused_over_a_copy_of_the_weight_is_refused(ctx, load, folder):
+    proto = layers("script", (Q, f"{Q}_1"), (0, 0))
+    proto.graph.node[1].op_type, proto.graph.node[1].domain = "FusedMatMul", "com.microsoft"
+    proto.opset_import.add(domain="com.microsoft", version=1)
+    model = load(proto)
+    write_adapter(folder, SQUARE)
+    with refused(ctx, model, ValueError, "also read by FusedMatMul.*before any optimiser"):
+        merge_adapter(model, folder)
+
+
+def test_a_root_does_not_take_a_fused_layer_for_one_that_is_never_called(ctx, load, folder):
+    proto = layers("script", ("own.k", "cross.q", "cross.k"), (0, 1, 2))
+    proto.graph.node[2].op_type, proto.graph.node[2].domain = "FusedMatMul", "com.microsoft"
+    proto.opset_import.add(domain="com.microsoft", version=1)
+    model = load(proto)
+    write_adapter(folder, {f"decoder.{x}": (64, 64) for x in ("own.k", "cross.k")})
+    with refused(ctx, model, ValueError, "'decoder.cross.k' has no weight"):
+        merge_adapter(model, folder, root="decoder")
+
+
 def test_a_call_that_the_fold_has_computed_ahead_is_refused(ctx, load, folder, tmp_path):
     nodes = [node("Gemm", ["x", "fc.weight"], ["a"], name="/fc/Gemm", transB=1)]
     nodes.append(node("Gemm", ["row", "fc.weight"], ["b"], name="/fc_1/Gemm", transB=1))
@@ -318,6 +340,8 @@ def test_a_delta_that_does_not_fit_merges_nothing(ctx, load, folder, shapes, cau
         ({"lora_alpha": "16"}, "lora_alpha must be a number"),
         ({"use_rslora": "false"}, "true or false"),
         ({"alpha_pattern": {"(": 1}}, "broken pattern"),
+        ({"target_modules": "("}, "target_modules has the broken pattern"),
+        ({"exclude_modules": 3}, "exclude_modules must be a pattern or a list"),
         ({"extra": {f"base_model.model.{Q}.lora_E": np.ones(64)}}, "lora_E' is no part"),
         ({"extra": {f"base_model.model.{K}.lora_A.weight": np.ones((4, 64))}}, "needs.*lora_B"),
         ({"extra": {"attn.base_layer.out_proj.lora_A.weight": np.ones(1)}}, "MultiheadAttention"),

@@ -1,6 +1,8 @@
 """Real adapters on real exports of tiny models, merged and in slots, against PEFT unmerged."""
 
+import copy
 import functools
+import json
 
 import numpy as np
 import onnx
@@ -114,6 +116,54 @@ def test_every_export_takes_every_adapter(ctx, tmp_path, loader, name, exporter)
         folder = tmp_path / str(index)
         expected[folder] = logits(trained(model, folder, **settings), ids)
     assert_both_ways_agree(ctx, loader, path, {"ids": ids.numpy()}, expected)
+
+
+def test_a_configuration_that_was_edited_means_what_it_does_to_peft(ctx, tmp_path, loader):
+    import peft
+    import torch
+    import transformers
+
+    config = transformers.AutoConfig.for_model("llama", **SIZES | {"num_hidden_layers": 2})
+    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
+    ids, targets = torch.randint(96, (2, 5)), ["q_proj", "v_proj", "lm_head"]
+    path = export(wrapped(model, logits), tmp_path / "model.onnx", "script", ids=ids)
+    edits = [
+        {"target_modules": targets},  # With the default rank and alpha.
+        {"target_modules": ["v_proj"]},
+        {"target_modules": r".*\.1\..*_proj", "exclude_modules": ["q_proj"]},
+        {"target_modules": targets, "layers_to_transform": 0},
+        {"target_modules": targets[:2], "layers_to_transform": [1], "layers_pattern": "layers"},
+    ]
+    expected = {None: logits(model, ids)}
+    for index, edited in enumerate(edits):
+        trained(model, folder := tmp_path / str(index), r=8, target_modules=targets)
+        (folder / "adapter_config.json").write_text(json.dumps({"peft_type": "LORA"} | edited))
+        expected[folder] = logits(peft.PeftModel.from_pretrained(copy.deepcopy(model), folder), ids)
+    assert_both_ways_agree(ctx, loader, path, {"ids": ids.numpy()}, expected)
+
+
+@pytest.mark.parametrize("exporter", ["script", "dynamo-folded", "weightless"])
+def test_a_block_with_two_paths_is_adapted_under_both_or_refused(ctx, tmp_path, loader, exporter):
+    import torch
+    from safetensors.torch import save_model
+
+    import arena.torch
+    from tests.onnx.adapters.architectures import WIDTH, Normed
+
+    torch.manual_seed(0)
+    model, x = torch.nn.Sequential(*[Normed(None)] * 2).eval(), torch.randn(3, WIDTH)
+    path, folder, options = tmp_path / "model.onnx", tmp_path / "lora", {}
+    expected = {None: model(x), folder: trained(model, folder, target_modules=["proj"])(x)}
+    if exporter == "weightless":
+        arena.torch.export(model, x, path)
+        save_model(model, options.setdefault("weights", tmp_path / "model.safetensors"))
+    else:
+        export(model, path, exporter, x=x)
+    if exporter == "script":
+        assert_both_ways_agree(ctx, loader, path, {"x": x.numpy()}, expected)
+    else:
+        with pytest.raises(ValueError, match=r"same module as '1\.proj'.*dynamo=False"):
+            loader.compile(path, adapter=folder, **options)
 
 
 def test_adapters_of_each_precision_merge_in_turn(ctx, tmp_path):
