@@ -33,10 +33,6 @@ INLINE Ints load_bytes(const void *from) {
     return (Ints)_mm256_cvtepu8_epi32(_mm_loadl_epi64(from));
 }
 
-INLINE void store_halves(void *to, Floats values) {
-    _mm_storeu_si128(to, _mm256_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
-}
-
 INLINE void store_codes(void *to, const Ints *sixteen, bool is_split) {
     const __m256i shorts = _mm256_packs_epi32((__m256i)sixteen[0], (__m256i)sixteen[1]);
     const __m128i bytes =

@@ -33,10 +33,6 @@ INLINE Ints load_bytes(const void *from) {
     return (Ints)_mm512_cvtepu8_epi32(_mm_loadu_si128(from));
 }
 
-INLINE void store_halves(void *to, Floats values) {
-    _mm256_storeu_si256(to, _mm512_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
-}
-
 INLINE void store_codes(void *to, const Ints *sixteen, bool is_split) {
     const __m128i split = _mm_setr_epi8(0, 2, 4, 6, 1, 3, 5, 7, 8, 10, 12, 14, 9, 11, 13, 15);
     const __m128i bytes = _mm512_cvtepi32_epi8((__m512i)*sixteen);

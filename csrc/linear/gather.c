@@ -51,17 +51,7 @@ static void gather_task(void *argument, size_t task) {
          i++) {
         const int64_t index = index_at(gather, i);
         const int64_t output = index < 0 ? index + matrix->outputs : index;
-        if (gather->format == ARENA_FLOAT32) {
-            read_weights(matrix, output, 0, inputs, (float *)gather->to + i * inputs, 1);
-            continue;
-        }
-        for (int64_t first = 0; first < inputs; first += ARENA_RUN) {
-            float run[ARENA_RUN];
-            const int64_t count = least(ARENA_RUN, inputs - first);
-            read_weights(matrix, output, first, count, run, 1);
-            for (int64_t k = 0; k < count; k++)
-                set_float(ARENA_FLOAT16, gather->to, i * inputs + first + k, run[k]);
-        }
+        read_weights(matrix, output, 0, inputs, gather->to + i * inputs, 1);
     }
 }
 

@@ -1,7 +1,7 @@
 /* One product, as its threads share it.
  *
- * First each row of x is prepared: widened, rounded, and projected for the low-rank term. Then each
- * piece of y, a band of rows by one strip, is computed by one thread alone. */
+ * First each row of x is prepared: rounded, and projected for the low-rank term. Then each piece of
+ * y, a band of rows by one strip, is computed by one thread alone. */
 #pragma once
 
 #include <stdatomic.h>
@@ -16,8 +16,7 @@ typedef struct {
     PanelSizes sizes;
     bool rounds, unpacks;
 
-    const float *x;
-    float *widened, *projected;
+    float *projected;
     Rounded rounded;
 
     int64_t preparers, workers, band_rows, strips, pieces, least_pieces;

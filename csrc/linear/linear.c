@@ -40,8 +40,6 @@ static uintptr_t plan(Job *job, const arena_linear *linear, const arena_threads 
     job->workers =
         tasks_for(threads, weights / WEIGHTS_FOR_A_THREAD, job->strips * parts_of(rows, TILE_ROWS));
 
-    if (linear->format != ARENA_FLOAT32)
-        job->widened = take(&scratch, rows * inputs, sizeof(float));
     job->projected = take(&scratch, rows * linear->rank, sizeof(float));
     if (job->rounds) {
         Rounded *rounded = &job->rounded;
@@ -68,13 +66,9 @@ static void prepare_rows(void *argument, size_t task) {
     const int64_t end = linear->rows * ((int64_t)task + 1) / job->preparers;
     prefetch(linear->down, rank * inputs * (int64_t)sizeof(float));
     for (int64_t row = linear->rows * (int64_t)task / job->preparers; row < end; row++) {
-        const int64_t at = row * inputs;
-        if (linear->format != ARENA_FLOAT32)
-            job->steps->widen((const uint16_t *)linear->x + at, inputs, job->widened + at);
-        if (job->rounds) job->steps->round_row(job->x + at, inputs, &job->rounded, row);
-        if (rank)
-            job->steps->project(job->x + at, linear->down, inputs, rank,
-                                job->projected + row * rank);
+        const float *x = linear->x + row * inputs;
+        if (job->rounds) job->steps->round_row(x, inputs, &job->rounded, row);
+        if (rank) job->steps->project(x, linear->down, inputs, rank, job->projected + row * rank);
     }
 }
 
@@ -128,15 +122,13 @@ size_t arena_linear_scratch(const arena_linear *linear, const arena_threads *thr
 
 void arena_linear_run(const arena_linear *linear, const arena_threads *threads, void *scratch) {
     const int64_t inputs = linear->matrix.inputs, outputs = linear->matrix.outputs;
-    const int64_t item = bits_of(linear->format) / 8;
     Job job;
     plan(&job, linear, threads, (uintptr_t)scratch);
     for (int64_t row = 0; outputs && row < linear->rows; row += ROWS_AT_A_TIME) {
         const int64_t rows = job.linear.rows = least(ROWS_AT_A_TIME, linear->rows - row);
-        job.linear.x = (const char *)linear->x + row * inputs * item;
-        job.linear.y = (char *)linear->y + row * outputs * item;
-        job.x = linear->format == ARENA_FLOAT32 ? job.linear.x : job.widened;
-        if (job.rounds || linear->rank || linear->format != ARENA_FLOAT32) {
+        job.linear.x = linear->x + row * inputs;
+        job.linear.y = linear->y + row * outputs;
+        if (job.rounds || linear->rank) {
             job.preparers = tasks_for(threads, (double)(rows * inputs) / INPUTS_FOR_A_THREAD, rows);
             run_tasks(threads, prepare_rows, &job, job.preparers);
         }

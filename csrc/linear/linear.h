@@ -40,11 +40,10 @@ typedef struct {
 typedef struct {
     arena_matrix matrix;
     int64_t rows;
-    arena_format format; /* of x, y and bias: ARENA_FLOAT32 or ARENA_FLOAT16. Sums are float32. */
-    const void *x;       /* [rows, inputs] */
-    void *y;             /* [rows, outputs] */
+    const float *x; /* [rows, inputs] */
+    float *y;       /* [rows, outputs] */
     float alpha;
-    const void *bias; /* [outputs], or NULL */
+    const float *bias; /* [outputs], or NULL */
 
     /* For codes: round x to 8 bits, which is about three times as fast on many rows. Values far
      * above the rest of their row, infinities and NaN are not rounded. */
@@ -74,9 +73,8 @@ typedef struct {
     arena_matrix matrix;
     int64_t count;
     const void *indices;
-    size_t index_size;   /* 4 or 8 */
-    arena_format format; /* of `to`: ARENA_FLOAT32 or ARENA_FLOAT16 */
-    void *to;            /* [count, inputs] */
+    size_t index_size; /* 4 or 8 */
+    float *to;         /* [count, inputs] */
 } arena_gather;
 
 /* -1, or with nothing written the position of the first index that is out of range. */

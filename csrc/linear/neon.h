@@ -35,10 +35,6 @@ INLINE Ints load_bytes(const void *from) {
     return (Ints)vmovl_u16(vget_low_u16(vmovl_u8(vcreate_u8(word))));
 }
 
-INLINE void store_halves(void *to, Floats values) {
-    vst1_u16(to, vreinterpret_u16_f16(vcvt_f16_f32(values)));
-}
-
 INLINE void store_codes(void *to, const Ints *sixteen, bool is_split) {
     const uint8x16_t split = {0, 2, 4, 6, 1, 3, 5, 7, 8, 10, 12, 14, 9, 11, 13, 15};
     const int16x8_t low = vmovn_high_s32(vmovn_s32(sixteen[0]), sixteen[1]);

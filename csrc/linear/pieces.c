@@ -60,20 +60,17 @@ static void read_factors_and_bias(Piece *piece) {
     if (linear->output_scales)
         for (int64_t i = 0; i < columns; i++)
             piece->factors[i] *= linear->output_scales[column + i];
-    if (linear->bias && linear->format == ARENA_FLOAT32)
-        memcpy(piece->bias, (const float *)linear->bias + column, (size_t)columns * sizeof(float));
-    else if (linear->bias)
-        piece->job->steps->widen((const uint16_t *)linear->bias + column, columns, piece->bias);
+    if (linear->bias) memcpy(piece->bias, linear->bias + column, (size_t)columns * sizeof(float));
 }
 
 /* The last run of a tile, and all that follows it while its sums are in the first cache. */
 static void complete_tile(const Piece *piece, void (*multiply)(const Tile *), const Tile *tile) {
     const Job *job = piece->job;
     const arena_linear *linear = &job->linear;
-    const int64_t item = bits_of(linear->format) / 8, y_pitch = linear->matrix.outputs * item;
-    char *y = (char *)linear->y + tile->row * y_pitch + piece->column * item;
+    const int64_t y_pitch = linear->matrix.outputs;
+    float *y = linear->y + tile->row * y_pitch + piece->column;
     for (int row = 0; row < tile->rows; row++)
-        for (int64_t at = 0; at < piece->columns * item; at += LINE)
+        for (int64_t at = 0; at < piece->columns; at += LINE / (int64_t)sizeof(float))
             __builtin_prefetch(y + row * y_pitch + at, 1);
 
     multiply(tile);
@@ -86,8 +83,8 @@ static void complete_tile(const Piece *piece, void (*multiply)(const Tile *), co
         low_rank.x_pitch = linear->rank, low_rank.adds = true, low_rank.ahead.count = 0;
         job->steps->multiply(&low_rank);
     }
-    job->steps->finish(&(Results){tile->sums, piece->factors, piece->bias, tile->rows,
-                                  piece->columns, linear->format, y, y_pitch});
+    job->steps->finish(
+        &(Results){tile->sums, piece->factors, piece->bias, tile->rows, piece->columns, y, y_pitch});
 }
 
 static void unpack(const Piece *piece, const Tile *tile, float *to) {
@@ -106,7 +103,7 @@ static void unpack(const Piece *piece, const Tile *tile, float *to) {
 static void multiply_run(const Piece *piece, int64_t first, int64_t count, int64_t inputs) {
     const Job *job = piece->job;
     const int64_t x_pitch = job->linear.matrix.inputs;
-    const float *x = job->x + piece->row * x_pitch + first;
+    const float *x = job->linear.x + piece->row * x_pitch + first;
     Tile tile = {.x = x,
                  .strip = &piece->weights,
                  .first = first,

@@ -152,15 +152,11 @@ static void project(const float *x, const float *down, int64_t inputs, int64_t r
     }
 }
 
-static void widen(const uint16_t *halves, int64_t count, float *to) {
-    for (int64_t i = 0; i < count; i++) to[i] = float_of_half(halves[i]);
-}
-
 static void finish(const Results *results) {
     for (int64_t row = 0; row < results->rows; row++)
         for (int64_t i = 0; i < results->columns; i++)
-            set_float(results->format, results->y + row * results->y_pitch, i,
-                      fmaf(results->sums[row * STRIP + i], results->factors[i], results->bias[i]));
+            results->y[row * results->y_pitch + i] =
+                fmaf(results->sums[row * STRIP + i], results->factors[i], results->bias[i]);
 }
 
 const Instructions *instructions_reference(void) {

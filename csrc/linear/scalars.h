@@ -38,29 +38,10 @@ static inline float float_of_half(uint16_t half) {
     return float_of_bits(sign | ((rest << 13) + ((rest < 0x7c00 ? 112u : 224u) << 23)));
 }
 
-/* Rounds to nearest even. */
-static inline uint16_t half_of_float(float value) {
-    const uint32_t sign = bits_of_float(value) >> 16 & 0x8000;
-    const uint32_t rest = bits_of_float(value) & MAGNITUDE;
-    if (rest > INFINITE) return (uint16_t)(sign | 0x7e00 | (rest >> 13 & 0x3ff));
-    if (rest >= bits_of_float(0x1p16f)) return (uint16_t)(sign | 0x7c00);
-    /* The last bit of 0.5 is worth the smallest half, so the addition does the rounding. */
-    if (rest < bits_of_float(0x1p-14f))
-        return (uint16_t)(sign | (bits_of_float(float_of_bits(rest) + 0.5f) & 0x7ff));
-    return (uint16_t)(sign | (rest - (112u << 23) + 0xfff + (rest >> 13 & 1)) >> 13);
-}
-
 static inline float float_at(arena_format format, const void *items, int64_t index) {
     if (format == ARENA_FLOAT32) return ((const float *)items)[index];
     const uint16_t item = ((const uint16_t *)items)[index];
     return format == ARENA_FLOAT16 ? float_of_half(item) : float_of_bits((uint32_t)item << 16);
-}
-
-static inline void set_float(arena_format format, void *items, int64_t index, float value) {
-    if (format == ARENA_FLOAT32)
-        ((float *)items)[index] = value;
-    else
-        ((uint16_t *)items)[index] = half_of_float(value);
 }
 
 /* Of one output in a panel that is `width` wide. */

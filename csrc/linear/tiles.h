@@ -75,9 +75,8 @@ typedef struct {
 typedef struct {
     const float *sums, *factors, *bias; /* STRIP of each in a row */
     int64_t rows, columns;
-    arena_format format;
-    char *y;
-    int64_t y_pitch; /* in bytes */
+    float *y;
+    int64_t y_pitch;
 } Results;
 
 typedef struct {
@@ -93,15 +92,12 @@ typedef struct {
     void (*round_row)(const float *x, int64_t inputs, const Rounded *rounded, int64_t row);
     /* to = x down^T, for one row */
     void (*project)(const float *x, const float *down, int64_t inputs, int64_t rank, float *to);
-    void (*widen)(const uint16_t *halves, int64_t count, float *to);
     void (*finish)(const Results *results);
 } Instructions;
 
 #define INSTRUCTIONS(name, multiply_rounded)                                                       \
-    {                                                                                              \
-        name,         multiply, multiply_doubles, multiply_rounded,                                \
-        add_outliers, unpack,   round_row,        project,                                         \
-        widen,        finish}
+    {name, multiply, multiply_doubles, multiply_rounded, add_outliers, unpack, round_row, project, \
+     finish}
 
 INTERNAL const Instructions *instructions_in_use(void);
 /* Each exists only on its architecture, and gives NULL where the CPU lacks the instructions. */

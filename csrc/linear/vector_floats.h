@@ -222,27 +222,14 @@ STEP void project(const float *x, const float *down, int64_t inputs, int64_t ran
     for (; r < rank; r++) project_onto(1, x, down + r * inputs, inputs, to + r);
 }
 
-STEP void widen(const uint16_t *halves, int64_t count, float *to) {
-    int64_t i = 0;
-    for (; i + LANES <= count; i += LANES) store(to + i, load_halves(halves + i));
-    for (; i < count; i++) to[i] = float_of_half(halves[i]);
-}
-
 STEP void finish(const Results *given) {
     const Results results = *given;
     for (int64_t row = 0; row < results.rows; row++) {
         const float *sums = results.sums + row * STRIP;
-        char *y = results.y + row * results.y_pitch;
+        float *y = results.y + row * results.y_pitch;
         int64_t i = 0;
-        for (; i + LANES <= results.columns; i += LANES) {
-            const Floats value =
-                fused(load(sums + i), load(results.factors + i), load(results.bias + i));
-            if (results.format == ARENA_FLOAT32)
-                store(y + i * 4, value);
-            else
-                store_halves(y + i * 2, value);
-        }
-        for (; i < results.columns; i++)
-            set_float(results.format, y, i, fmaf(sums[i], results.factors[i], results.bias[i]));
+        for (; i + LANES <= results.columns; i += LANES)
+            store(y + i, fused(load(sums + i), load(results.factors + i), load(results.bias + i)));
+        for (; i < results.columns; i++) y[i] = fmaf(sums[i], results.factors[i], results.bias[i]);
     }
 }

@@ -33,12 +33,12 @@ static int64_t count_items(const int64_t *shape, size_t rank) {
 }
 
 static OrtStatus *make_result(const input_reader *reader, const int64_t *shape, size_t rank,
-                              void **data) {
+                              float **data) {
     const OrtApi *api = reader->node->signature->runtime->api;
     OrtValue *result;
     TRY(api->KernelContext_GetOutput(reader->context, 0, shape, rank, &result));
     if (!result) return refuse(reader->node->signature, "it has no output");
-    return api->GetTensorMutableData(result, data);
+    return api->GetTensorMutableData(result, (void **)data);
 }
 
 static OrtStatus *read_low_rank(input_reader *reader, arena_linear *linear) {
@@ -84,7 +84,6 @@ OrtStatus *compute_product(void *opaque, OrtKernelContext *context) {
         return refuse(signature, "the last axis of x must have the length %" PRId64, node->inputs);
     arena_linear linear = {
         .rows = count_items(x.shape, x.rank - 1),
-        .format = x.type == TYPE(FLOAT) ? ARENA_FLOAT32 : ARENA_FLOAT16,
         .x = x.data,
         .alpha = node->alpha,
         .rounds = node->rounds,
@@ -114,7 +113,6 @@ OrtStatus *compute_gather(void *opaque, OrtKernelContext *context) {
         .count = count_items(indices.shape, indices.rank),
         .indices = indices.data,
         .index_size = is_wide ? 8 : 4,
-        .format = ARENA_FLOAT32,
     };
     TRY(read_matrix(&reader, &gather.matrix));
     indices.shape[indices.rank] = node->inputs;

@@ -25,15 +25,13 @@ typedef struct {
 typedef enum { FLOATS, BFLOAT16_BITS, SYMMETRIC, ASYMMETRIC, STORAGES } storage;
 
 /* No input is optional: onnxruntime's shape inference crashes on an absent one, and the function
- * that stands in for the operator could not test for it. So each combination has its own name.
- * So has float16: if that name had a float32 kernel, onnxruntime would prefer it between float32
- * nodes, and widen the matrix. */
+ * that stands in for the operator could not test for it. So each combination has its own name. */
 typedef struct {
     OrtCustomOp base;
     const runtime *runtime;
     storage storage;
     bool gathers, has_low_rank, has_bias;
-    ONNXTensorElementDataType result_type, input_types[MOST_INPUTS];
+    ONNXTensorElementDataType input_types[MOST_INPUTS];
     size_t input_count;
     char name[48];
 } signature;

@@ -8,8 +8,8 @@
 
 enum {
     OLDEST_VERSION = 17, /* The first with shape inference and threads for custom operators. */
-    /* A gather, and a product for two float types, with and without each of two extras. */
-    SIGNATURES = STORAGES * (1 + 2 * 4),
+    /* A gather, and a product with and without each of two extras. */
+    SIGNATURES = STORAGES * (1 + 4),
 };
 
 /* Never freed: sessions keep pointers into it, and do not say when they end. */
@@ -42,8 +42,8 @@ static size_t output_count(UNUSED const OrtCustomOp *base) {
     return 1;
 }
 
-static ONNXTensorElementDataType output_type(const OrtCustomOp *base, UNUSED size_t index) {
-    return signature_of(base)->result_type;
+static ONNXTensorElementDataType output_type(UNUSED const OrtCustomOp *base, UNUSED size_t index) {
+    return TYPE(FLOAT);
 }
 
 static const char *provider(UNUSED const OrtCustomOp *base) {
@@ -62,20 +62,20 @@ static OrtMemType memory_type(UNUSED const OrtCustomOp *base, UNUSED size_t inde
 /* An undefined type admits any, which inputs.c then narrows down. */
 static void list_inputs(signature *s) {
     ONNXTensorElementDataType *next = s->input_types;
-    *next++ = s->gathers ? TYPE(UNDEFINED) : s->result_type;
+    *next++ = s->gathers ? TYPE(UNDEFINED) : TYPE(FLOAT);
     if (s->storage >= SYMMETRIC) *next++ = TYPE(UINT8);
     *next++ = s->storage == BFLOAT16_BITS ? TYPE(UINT16) : TYPE(UNDEFINED);
     if (s->storage == ASYMMETRIC) *next++ = TYPE(UINT8);
     for (int i = 0; s->has_low_rank && i < 3; i++) *next++ = TYPE(FLOAT);
-    if (s->has_bias) *next++ = s->result_type;
+    if (s->has_bias) *next++ = TYPE(FLOAT);
     s->input_count = (size_t)(next - s->input_types);
 }
 
 static OrtStatus *add_operator(OrtCustomOpDomain *domain, signature *s) {
     static const char *const storages[] = {"Float", "Bfloat16Bits", "Symmetric", "Asymmetric"};
-    snprintf(s->name, sizeof s->name, "%s%s%s%s%s_v%d", s->gathers ? "Gather" : "MatMul",
+    snprintf(s->name, sizeof s->name, "%s%s%s%s_v%d", s->gathers ? "Gather" : "MatMul",
              storages[s->storage], s->has_low_rank ? "LowRank" : "", s->has_bias ? "Bias" : "",
-             s->result_type == TYPE(FLOAT16) ? "Half" : "", ARENA_LAYOUT_VERSION);
+             ARENA_LAYOUT_VERSION);
     list_inputs(s);
     s->base = (OrtCustomOp){
         .version = OLDEST_VERSION,
@@ -106,8 +106,7 @@ static OrtStatus *add_operators(registration *r) {
                 .storage = storage,
                 .has_bias = form & 1,
                 .has_low_rank = form & 2,
-                .result_type = form & 4 ? TYPE(FLOAT16) : TYPE(FLOAT),
-                .gathers = form & 8,
+                .gathers = form & 4,
             };
             TRY(add_operator(r->domain, next++));
         }

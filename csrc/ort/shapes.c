@@ -1,12 +1,11 @@
 /* The shape of a node's result, names of lengths included: onnxruntime's fusions compare them. */
 #include "ort/operators.h"
 
-static OrtStatus *set_result(const OrtApi *api, OrtShapeInferContext *context,
-                             ONNXTensorElementDataType type, const int64_t *shape,
+static OrtStatus *set_result(const OrtApi *api, OrtShapeInferContext *context, const int64_t *shape,
                              const char **names, size_t rank) {
     OrtTensorTypeAndShapeInfo *result;
     TRY(api->CreateTensorTypeAndShapeInfo(&result));
-    OrtStatus *status = api->SetTensorElementType(result, type);
+    OrtStatus *status = api->SetTensorElementType(result, TYPE(FLOAT));
     if (!status) status = api->SetDimensions(result, shape, rank);
     if (!status) status = api->SetSymbolicDimensions(result, names, rank);
     if (!status) status = api->ShapeInferContext_SetOutputTypeShape(context, 0, result);
@@ -36,7 +35,7 @@ static OrtStatus *infer(const signature *signature, OrtShapeInferContext *contex
     /* A length with no name cannot be set: onnxruntime would take its -1 for a number. */
     for (size_t axis = 0; axis <= last; axis++)
         if (shape[axis] < 0 && !*names[axis]) return NULL;
-    return set_result(api, context, signature->result_type, shape, names, last + 1);
+    return set_result(api, context, shape, names, last + 1);
 }
 
 /* Some versions leak a status from here. What is wrong with a node is told when it is created. */

@@ -75,18 +75,18 @@ def every_format(ctx, shape):
 
 def product(fields, x, *, alpha=1, rounds=False, bias=None, down=None, up=None, scales=None):
     y = np.full((len(x), fields[1]), np.nan, x.dtype)
-    low_rank = (pointer(each, "float[]") for each in (down, up, scales))
-    values = fields, len(x), FORMATS[x.dtype], pointer(x), pointer(y), alpha, pointer(bias), rounds
-    call = ffi.new("arena_linear *", (*values, 0 if down is None else len(down), *low_rank))
+    rank = 0 if down is None else len(down)
+    x, to, bias, *low_rank = (pointer(each, "float[]") for each in (x, y, bias, down, up, scales))
+    call = ffi.new("arena_linear *", (fields, len(y), x, to, alpha, bias, rounds, rank, *low_rank))
     lib.arena_linear_run(
         call, ffi.NULL, ffi.new("char[]", lib.arena_linear_scratch(call, ffi.NULL))
     )
     return y
 
 
-def gather(fields, indices, dtype=FLOAT32):
-    to = np.zeros((len(indices), fields[2]), dtype)
-    values = fields, len(indices), pointer(indices), indices.itemsize, FORMATS[dtype], pointer(to)
+def gather(fields, indices):
+    to = np.zeros((len(indices), fields[2]), FLOAT32)
+    values = fields, len(indices), pointer(indices), indices.itemsize, pointer(to, "float[]")
     return lib.arena_gather_run(ffi.new("arena_gather *", values), ffi.NULL), to
 
 
@@ -116,14 +116,13 @@ def test_a_product_is_right_in_every_format(ctx, instructions, shape):
 
 
 @pytest.mark.parametrize("rank", [0, 1, 8, 300])
-@pytest.mark.parametrize(("dtype", "tolerance"), [(FLOAT32, 1e-6), (FLOAT16, 5e-4)])
-def test_the_low_rank_term_the_scales_and_the_bias(ctx, instructions, rank, dtype, tolerance):
+def test_the_low_rank_term_the_scales_and_the_bias(ctx, instructions, rank):
     fields, weights = quantized(ctx, (83, 70), 4)
-    x, bias = normal(8, 70).astype(dtype), normal(83, seed=1).astype(dtype)
+    x, bias = normal(8, 70), normal(83, seed=1)
     down, up, scales = normal(rank, 70, seed=1) / 8, normal(rank, 83), normal(83)
     got = product(fields, x, alpha=-0.5, bias=bias, down=down, up=up, scales=scales)
     want = x @ (weights.T + down.T.astype("f8") @ up) * -0.5 * scales + bias
-    assert error(got, want) < tolerance
+    assert error(got, want) < 1e-6
 
 
 @pytest.mark.parametrize("rows", [0, 1, 1100])
@@ -177,10 +176,10 @@ def test_nan_and_infinity_go_through_and_stay_in_their_rows(ctx, instructions, b
 def test_a_gather_gives_the_exact_weights(ctx, shape):
     indices = np.array([0, shape[0] - 1, -1, -shape[0], shape[0] // 2] * 30)
     for fields, weights in every_format(ctx, shape):
-        for index_type, dtype in ("i8", FLOAT32), ("i4", FLOAT16):
-            status, rows = gather(fields, indices.astype(index_type), dtype)
+        for index_type in "i8", "i4":
+            status, rows = gather(fields, indices.astype(index_type))
             assert status == -1
-            assert_array_equal(rows, weights[indices].astype(dtype))
+            assert_array_equal(rows, weights[indices].astype(FLOAT32))
 
 
 @pytest.mark.parametrize("index", [17, -18, 2**62, -(2**63)])

@@ -130,6 +130,34 @@ def test_a_float16_model(tmp_path, opset):
     assert_runs_like(source, model, {"ids": IDS[1]}, 2e-3)
 
 
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        "p = MatMul(x, w)  y = Mul(p, small)",
+        "p = Gemm<alpha = 2.0, beta = 0.5>(x, w, b)  y = Tanh(p)",
+        "p = MatMul(x, w)  r = Relu(p)  y = MatMul(r, v)",
+        "p = MatMul(x, w)  t = Transpose(p)  s = Mul(t, small)  y = Transpose(s)",
+        "s = Mul(x, large)  t = Transpose(s)  p = Gemm<transA = 1>(t, w)  y = Tanh(p)",
+        "p = MatMul(x, w)  s = Sub(p, b)  n = LayerNormalization(s, b)  y = MatMul(n, v)",
+        "p = MatMul(x, w)  l, r = Split<num_outputs = 2>(p)  s = Div(l, r)  y = Abs(s)",
+    ],
+)
+def test_a_float16_model_keeps_the_range_that_it_has_in_onnxruntime(tmp_path, nodes):
+    weights = {"w": abs(W) * 400, "v": W.T / 1000, "b": normal(75), "small": 1e-3, "large": 1e3}
+    weights = {name: np.asarray(value, "f2") for name, value in weights.items()}
+    source = build(f"(float16[4, 70] x) => (float16[?, ?] y) {{ {nodes} }}", **weights)
+    feeds = {"x": (abs(X[:4]) * 400).astype("f2")}
+    assert np.isfinite(session(source, library=False).run(None, feeds)).all()
+    assert_runs_like(source, lowered(source, tmp_path), feeds, 3e-3)
+
+
+def test_a_float16_cache_is_not_widened(tmp_path):
+    text = """(float16[n, 70] x, float16[m, 75] past) => (float16[?, 75] present) {
+        p = MatMul(x, w)  present = Concat<axis = 0>(past, p) }"""
+    model = lowered(build(text, w=W.astype("f2")), tmp_path)
+    assert operators(model) == ["Cast", "MatMulFloat_v1", "Cast", "Concat"]
+
+
 @pytest.mark.parametrize(("kind", "dtype"), [("float16", "f2"), ("float", "f4")])
 def test_a_float16_matrix_stays_narrow_between_nodes_that_run_in_float32(tmp_path, kind, dtype):
     text = f"""({kind}[n, 70] x) => ({kind}[n, 75] y) {{
@@ -149,7 +177,7 @@ def test_one_matrix_serves_float32_and_float16(tmp_path):
         wide = Cast<to = 1>(w)  y = MatMul(x, wide)  z = MatMul(h, w) }"""
     source = build(text, w=W.astype("f2"))
     model = lowered(source, tmp_path)
-    assert operators(model) == ["MatMulFloat_v1", "MatMulFloatHalf_v1"]
+    assert operators(model) == ["MatMulFloat_v1", "Cast", "MatMulFloat_v1", "Cast"]
     assert_runs_like(source, model, {"x": X, "h": X.astype("f2")}, 2e-3)
 
 
@@ -264,6 +292,16 @@ def test_in_a_function_that_is_given_its_matrix(tmp_path):
     assert_runs_like(source, model, {"x": X})
 
 
+def test_in_a_function_whose_caller_leaves_the_addend_out(tmp_path):
+    text = """(float[n, 70] x) => (float[n, 75] y, float[n, 75] z) {
+            y = local.Layer(x)  z = local.Layer(x, y) }
+        <domain: "local", opset_import: ["": 18]>
+        Layer (a, c) => (b) { w = Constant<value = float {0}>()  b = Gemm(a, w, c) }"""
+    source = build(text)
+    source.functions[0].node[0].attribute[0].t.CopyFrom(onnx.numpy_helper.from_array(W))
+    assert_runs_like(source, lowered(source, tmp_path), {"x": X})
+
+
 def test_a_model_from_before_functions_gains_no_inputs(tmp_path):
     text = "(float[n, 70] x, float[70, 75] w, float[75] b) => (float[n, 75] y)"
     source = build(text + "{ p = MatMul(x, w)  y = Mul(p, b) }", 8, 3, w=W, b=normal(75))
@@ -340,8 +378,7 @@ def test_an_adapters_slot_joins_its_product(tmp_path, dtype, tolerance, rank, sc
         SLOT.replace("float", "float16" if dtype == "f2" else "float"), w=W.astype(dtype)
     )
     model = lowered(source, tmp_path)
-    name = f"MatMulFloatLowRankBias{'Half' * (dtype == 'f2')}_v1"
-    assert [kind for kind in operators(model) if kind != "Cast"] == [name]
+    assert [kind for kind in operators(model) if kind != "Cast"] == ["MatMulFloatLowRankBias_v1"]
     shapes = {"x": (5, 70), "down": (rank, 70), "up": (rank, 75), "scale": (scales,), "bias": (75,)}
     feeds = {name: normal(*shape, seed=1, dtype=dtype) for name, shape in shapes.items()}
     assert_runs_like(source, model, feeds, tolerance)

@@ -53,7 +53,7 @@ def test_a_product(tmp_path, bits, block, extras, kind):
 def test_at_other_opsets_and_in_float16(tmp_path, opset, dtype):
     source = product(extras=", zeros", opset=opset, dtype=dtype)
     model = lowered(source, tmp_path)
-    assert operators(model) == [f"MatMulAsymmetric{'Half' * (dtype == 'f2')}_v1"]
+    assert {*operators(model)} - {"Cast"} == {"MatMulAsymmetric_v1"}
     assert_runs_like(
         source, model, {"x": normal(5, K, dtype=dtype)}, 1e-5 if dtype == "f4" else 3e-3
     )

@@ -25,12 +25,12 @@ class Node:
 
     def __init__(self, rng, operator=None):
         self.rng, numbers = rng, np.random.default_rng(rng.getrandbits(32))
-        extras = (True,) if rng.random() < 0.25 else (False, *rng.choices([False, True], k=3))
+        extras = (True,) if rng.random() < 0.25 else (False, *rng.choices([False, True], k=2))
         self.operator = operator = operator or Operator(rng.choice([*Storage]), *extras)
         n, k, rank = rng.choice([1, 5, 16, 37]), rng.choice([1, 7, 32, 70]), rng.choice([0, 1, 4])
         bits, block = rng.choice([4, 8]), rng.choice([16, 32, 256])
         leading = [rng.choice([0, 1, 2, 3, 9]) for _ in range(rng.randrange(3))]
-        dtype, blocks, width = "f2" if operator.is_half else "f4", -(-k // block), min(n, 16)
+        blocks, width = -(-k // block), min(n, 16)
 
         def floats(*shape, dtype="f4"):
             return numbers.standard_normal(shape).astype(dtype)
@@ -39,7 +39,7 @@ class Node:
             return -(-n // width), length, width, *item
 
         arrays = {
-            "x": floats(*leading, k, dtype=dtype),
+            "x": floats(*leading, k),
             "indices": numbers.integers(-n, n, leading, rng.choice(["i4", "i8"])),
             "values": floats(*panels(k), dtype=rng.choice(FLOATS)),
             "bits": floats(*panels(k), dtype=BFLOAT16).view("u2"),
@@ -49,7 +49,7 @@ class Node:
             "down": floats(rank, k),
             "up": floats(rank, n),
             "scale": floats(rng.choice([1, n])),
-            "bias": floats(n, dtype=dtype),
+            "bias": floats(n),
         }
         self.arrays = {name: np.asarray(arrays[name]) for name in operator.inputs}
         self.inputs, self.outputs = operator.inputs, ["y"]
@@ -108,7 +108,7 @@ def test_each_sound_node_gives_what_its_function_gives():
         node = Node(random.Random(seed))
         ours, defined = node.run(), node.run(library=False)
         assert (ours.dtype, ours.shape) == (defined.dtype, defined.shape), seed
-        error = (1e-5 if ours.dtype == "f4" else 1e-2) * max(1, np.abs(defined).max(initial=0))
+        error = 1e-5 * max(1, np.abs(defined).max(initial=0))
         assert_allclose(ours, defined, rtol=0, atol=error, err_msg=f"{seed=}")
 
 

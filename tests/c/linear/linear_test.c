@@ -37,19 +37,21 @@ static void *random_floats(arena_format format, int64_t count) {
         const float value = (float)(below(20001) - 10000) / 9973;
         if (format == ARENA_BFLOAT16)
             ((uint16_t *)items)[i] = (uint16_t)(bits_of_float(value) >> 16);
+        else if (format == ARENA_FLOAT16) /* of either sign, and below 2 */
+            ((uint16_t *)items)[i] = (uint16_t)(below(1 << 16) & 0xbfff);
         else
-            set_float(format, items, i, value);
+            ((float *)items)[i] = value;
     }
     return items;
 }
 
-static void *random_activations(arena_format format, int64_t rows, int64_t inputs) {
+static float *random_activations(int64_t rows, int64_t inputs) {
     static const float odd[] = {0, -1, 1e-39f, 1e-37f, 20, -1000, 1e6f, 3e38f, INFINITY, NAN};
-    void *x = random_floats(format, rows * inputs);
+    float *x = random_floats(ARENA_FLOAT32, rows * inputs);
     for (int64_t row = 0; row < rows; row++) {
         const int64_t kind = below(20), one_in = 1 << below(8);
         for (int64_t k = 0; kind < 10 && k < inputs; k++)
-            if (!below(one_in)) set_float(format, x, row * inputs + k, odd[kind]);
+            if (!below(one_in)) x[row * inputs + k] = odd[kind];
     }
     return x;
 }
@@ -77,9 +79,8 @@ static arena_linear random_problem(void) {
     } else {
         matrix->values = random_floats(matrix->format, panels * sizes.width * matrix->inputs);
     }
-    linear.format = below(4) ? ARENA_FLOAT32 : ARENA_FLOAT16;
-    linear.x = random_activations(linear.format, linear.rows, matrix->inputs);
-    linear.bias = below(2) ? random_floats(linear.format, matrix->outputs) : NULL;
+    linear.x = random_activations(linear.rows, matrix->inputs);
+    linear.bias = below(2) ? random_floats(ARENA_FLOAT32, matrix->outputs) : NULL;
     linear.output_scales = below(3) ? NULL : random_floats(ARENA_FLOAT32, matrix->outputs);
     linear.rank += below(3) ? 0 : below(20);
     linear.down = random_floats(ARENA_FLOAT32, linear.rank * matrix->inputs);
@@ -113,19 +114,17 @@ static void *result_of(arena_linear linear, const char *instructions, int thread
     const arena_threads threads = {run_on_two_threads, NULL, thread_count};
     const size_t size = arena_linear_scratch(&linear, &threads), shift = (size_t)below(64);
     char *scratch = memset(malloc(size + shift), 0xff, size + shift);
-    linear.y = allocate(linear.rows * linear.matrix.outputs * bits_of(linear.format) / 8);
+    linear.y = allocate(linear.rows * linear.matrix.outputs * 4);
     if (!arena_linear_use(instructions)) abort();
     arena_linear_run(&linear, &threads, scratch + shift);
     free(scratch);
     return linear.y;
 }
 
-static bool are_equal(arena_format format, const void *a, const void *b, int64_t count) {
-    for (int64_t i = 0; i < count; i++) {
-        const float left = float_at(format, a, i), right = float_at(format, b, i);
-        if (bits_of_float(left) != bits_of_float(right) && !(isnan(left) && isnan(right)))
+static bool are_equal(const float *a, const float *b, int64_t count) {
+    for (int64_t i = 0; i < count; i++)
+        if (bits_of_float(a[i]) != bits_of_float(b[i]) && !(isnan(a[i]) && isnan(b[i])))
             return false;
-    }
     return true;
 }
 
@@ -138,8 +137,7 @@ static bool gather_agrees(const arena_matrix *matrix) {
     x[k] = 1;
     const float *column =
         result_of((arena_linear){*matrix, 1, .x = x, .alpha = 1}, arena_linear_available(0), 1);
-    return arena_gather_run(&(arena_gather){*matrix, 1, &index, 8, ARENA_FLOAT32, row}, NULL) ==
-               -1 &&
+    return arena_gather_run(&(arena_gather){*matrix, 1, &index, 8, row}, NULL) == -1 &&
            row[k] == column[(index + matrix->outputs) % matrix->outputs];
 }
 
@@ -177,7 +175,7 @@ int main(int argc, char **argv) {
         for (int i = 0; arena_linear_available(i + 1); i++) {
             const void *y =
                 result_of(linear, name = arena_linear_available(i), 1 + (int)below(MOST_THREADS));
-            if (!are_equal(linear.format, y, expected, linear.rows * linear.matrix.outputs))
+            if (!are_equal(y, expected, linear.rows * linear.matrix.outputs))
                 failed = name;
         }
         if (!dense_products_agree()) failed = "a dense product";

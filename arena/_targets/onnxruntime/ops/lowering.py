@@ -15,6 +15,7 @@ from arena._targets.onnxruntime.ops.gelu import regroup_gelus
 from arena._targets.onnxruntime.ops.operators import OLDEST_OPSET, Operator, attributes, function
 from arena._targets.onnxruntime.ops.readers import Reader, readers_in
 from arena._targets.onnxruntime.ops.storing import Stored, store
+from arena._targets.onnxruntime.ops.widening import NEEDLESS_CAST, widen_around
 
 
 def lower(program: Program, memo: Memo = read) -> None:
@@ -41,7 +42,9 @@ def lower(program: Program, memo: Memo = read) -> None:
     for operator, names in functions.items():
         program.add_function(function(operator, program.main.opset, names))
     for body in bodies:
+        casts = [new for op in body.ops for new in replacements.get(op, ()) if new.kind == "Cast"]
         body.ops = [new for op in body.ops for new in replacements.get(op, [op])]
+        widen_around(body, casts)
         regroup_gelus(body)
     program.prune()
 
@@ -85,11 +88,13 @@ class _Replacement:
         self.last = reader.op
         self.ops: list[Op] = []
         if reader.gathers:
-            rows = self._add_kernel(Operator(stored.storage, gathers=True), reader.operand)
-            self._cast(rows, Type.FLOAT, reader.dtype)
+            self._add_kernel(Operator(stored.storage, gathers=True), reader.operand)
         else:
             self._multiply()
         result = self.last.result
+        if reader.dtype != Type.FLOAT:
+            name = "" if reader.gathers else NEEDLESS_CAST + result.name
+            self._add("Cast", self.ops[-1].result, name=name, to=int(reader.dtype))
         self.ops[-1].outputs, result.producer = [result], self.ops[-1]
         self._declare_rank(next(op.result for op in self.ops if op.domain == DOMAIN))
 
@@ -99,44 +104,36 @@ class _Replacement:
         is_declared = result.declared and result.declared.shape is not None
         if shape is None or result.is_output or is_declared or not reader.body.has_initializers:
             return
+        result.dtype = Type.FLOAT
         if reader.gathers:
-            result.dtype = Type.FLOAT
             result.declare((*[None] * len(shape), reader.matrix.inputs))
         else:
-            result.dtype = reader.dtype
             result.declare((*[None] * (len(shape) - 1), reader.matrix.outputs))
 
     def _multiply(self) -> None:
         reader, old = self._reader, self._reader.op
         x, alpha, addend = reader.operand, old.attrs.get("alpha", 1.0), self._own_addend()
         if old.attrs.get("transA"):
-            x = self._add("Transpose", x, perm=[1, 0])
+            x = self._add("Transpose", self._widened(x), perm=[1, 0])
+            x.dtype = Type.FLOAT
         low_rank = self._take_low_rank(x) if alpha == 1 and not addend else None
         bias = self._as_bias(addend, 2) if addend else self._take_bias()
 
-        extras = [self._cast(value, reader.dtype, Type.FLOAT) for value in low_rank or ()]
-        operator = Operator(
-            self._stored.storage,
-            has_low_rank=bool(low_rank),
-            has_bias=bool(bias),
-            is_half=reader.dtype == Type.FLOAT16,
-        )
+        operator = Operator(self._stored.storage, has_low_rank=bool(low_rank), has_bias=bool(bias))
         attrs = {"alpha": alpha}
         if operator.is_quantized:
             attrs["round_activations"] = int(reader.rounds_activations)
-        y = self._add_kernel(operator, x, *extras, *filter(None, [bias]), **attrs)
+        operands = map(self._widened, filter(None, [x, *(low_rank or ()), bias]))
+        y = self._add_kernel(operator, *operands, **attrs)
         if addend and not bias:
-            self._add("Add", y, addend)
+            self._add("Add", y, self._widened(addend))
 
     def _own_addend(self) -> Value | None:
-        old = self._reader.op
-        addend, beta = old.input(2 if old.kind == "Gemm" else 5), old.attrs.get("beta", 1.0)
+        addend, beta = self._reader.addend, self._reader.op.attrs.get("beta", 1.0)
         if not addend or beta in (0, 1):
             return addend if beta else None
-        wide = self._cast(addend, self._reader.dtype, Type.FLOAT)
-        scaled = self._add("Mul", wide, self._constant(np.array(beta, np.float32)))
-        scaled = self._cast(scaled, Type.FLOAT, self._reader.dtype)
-        scaled.shape = addend.shape
+        scaled = self._add("Mul", self._widened(addend), self._constant(np.array(beta, np.float32)))
+        scaled.dtype, scaled.shape = Type.FLOAT, addend.shape
         return scaled
 
     def _as_bias(self, addend: Value, rank: int) -> Value | None:
@@ -199,14 +196,19 @@ class _Replacement:
         self.ops.append(op)
         return op.result
 
-    def _add(self, kind: str, *inputs: Value, **attrs: Any) -> Value:
-        op = Op(kind, [*inputs], [self._value(kind)], self._reader.body.opset or self._opset)
+    def _add(self, kind: str, *inputs: Value, name: str = "", **attrs: Any) -> Value:
+        opset = self._reader.body.opset or self._opset
+        op = Op(kind, [*inputs], [self._value(kind)], opset, name=name)
         op.attrs = attrs
         self.ops.append(op)
         return op.result
 
-    def _cast(self, value: Value, dtype: Type, to: Type) -> Value:
-        return value if dtype == to else self._add("Cast", value, to=int(to))
+    def _widened(self, value: Value) -> Value:
+        if Type.FLOAT in (self._reader.dtype, value.dtype):
+            return value
+        if value.data is not None:
+            return self._constant(value.data.astype(np.float32))
+        return self._add("Cast", value, to=int(Type.FLOAT))
 
     def _constant(self, data: Data) -> Value:
         return self._value("operand").become(data)

@@ -41,12 +41,11 @@ class Operator(NamedTuple):
     gathers: bool = False
     has_low_rank: bool = False
     has_bias: bool = False
-    is_half: bool = False  # It multiplies float16.
 
     @property
     def name(self) -> str:
         """With the layout's version, so that an older library leaves the node to its function."""
-        extras = "LowRank" * self.has_low_rank + "Bias" * self.has_bias + "Half" * self.is_half
+        extras = "LowRank" * self.has_low_rank + "Bias" * self.has_bias
         kind = "Gather" if self.gathers else "MatMul"
         return f"{kind}{self.storage.name}{extras}_v{LAYOUT_VERSION}"
 
@@ -74,7 +73,7 @@ def attributes(opset: int, **numbers: Any) -> dict[str, Any]:
 
 def function(operator: Operator, opset: int, names: list[str]) -> onnx.FunctionProto:
     """`names` are those of a node's attributes."""
-    body = _Body(opset, Type.FLOAT16 if operator.is_half else Type.FLOAT)
+    body = _Body(opset)
     result = (_gather if operator.gathers else _product)(body, operator)
     opsets = {node.domain: 1 if node.domain else opset for node in body.nodes}
     imports = [onnx.helper.make_opsetid(*entry) for entry in opsets.items()]
@@ -87,30 +86,29 @@ def _product(body: _Body, operator: Operator) -> str:
     if operator.is_quantized:
         codes, scales, *zero_points = (body.rows(name) for name in operator.storage.value)
         shape = body.add("Concat", body.add("Shape", scales), body.constant([-1]), axis=0)
-        operands = body.add("Reshape", codes, shape), body.like_x(scales), *zero_points
+        operands = body.add("Reshape", codes, shape), body.widened(scales), *zero_points
         # The default `accuracy_level` keeps the activations as floats.
         form: Any = {name: (name, _Attribute.INT) for name in ("N", "K", "bits", "block_size")}
         y = body.add("MatMulNBits", "x", *operands, domain=CONTRIB, **form)
     else:
         columns = body.add("Transpose", _floats(body, operator), perm=[1, 0, 2])
         columns = body.without_padding(body.add("Flatten", columns, axis=1), axis=1)
-        y = body.add("MatMul", "x", body.like_x(columns))
+        y = body.add("MatMul", "x", body.widened(columns))
     if operator.has_low_rank:
-        narrow = body.add("MatMul", "x", body.add("Transpose", body.like_x("down"), perm=[1, 0]))
-        y = body.add("Add", y, body.add("MatMul", narrow, body.like_x("up")))
-        y = body.add("Mul", y, body.like_x("scale"))
-    # float16 may not hold alpha.
-    y = body.like_x(body.add("Mul", body.add("Cast", y, to=Type.FLOAT), body.vector("alpha")))
+        narrow = body.add("MatMul", "x", body.add("Transpose", "down", perm=[1, 0]))
+        y = body.add("Add", y, body.add("MatMul", narrow, "up"))
+        y = body.add("Mul", y, "scale")
+    y = body.add("Mul", y, body.vector("alpha"))
     return body.add("Add", y, "bias") if operator.has_bias else y
 
 
 def _gather(body: _Body, operator: Operator) -> str:
     if not operator.is_quantized:
         rows = body.add("Gather", body.rows(_floats(body, operator)), "indices")
-        return body.add("Cast", rows, to=Type.FLOAT)
+        return body.widened(rows)
     # GatherBlockQuantized would do, but many versions and providers lack it or its zero points.
     codes, scales, *zero_points = (
-        body.add("Cast", body.add("Gather", body.rows(name), "indices"), to=Type.FLOAT)
+        body.widened(body.add("Gather", body.rows(name), "indices"))
         for name in operator.storage.value
     )
     one = onnx.numpy_helper.from_array(np.ones(1, np.float32))
@@ -148,7 +146,7 @@ def _floats(body: _Body, operator: Operator) -> str:
     half_step[exponent == 255] = -np.finfo(np.float32).max  # A mantissa turns infinity into NaN.
     tables = (top << 23).view(np.float32), (sign * half_step).astype(np.float32)
 
-    bits = body.add("Cast", "bits", to=Type.FLOAT)
+    bits = body.widened("bits")
     high, mantissa = body.divide(bits, body.constant(np.float32(128)))
     index = body.add("Cast", high, to=Type.INT32)
     bases, half_steps = (body.add("Gather", body.constant(table), index) for table in tables)
@@ -158,9 +156,9 @@ def _floats(body: _Body, operator: Operator) -> str:
 class _Body:
     """A function's nodes. Each call adds some, and gives the name of their result."""
 
-    def __init__(self, opset: int, type_of_x: Type) -> None:
+    def __init__(self, opset: int) -> None:
         self.nodes: list[onnx.NodeProto] = []
-        self._opset, self._type_of_x = opset, type_of_x
+        self._opset = opset
 
     def add(self, kind: str, *inputs: str, domain: str | None = None, **attrs: Any) -> str:
         """An attribute that is a tuple refers to one of the caller's, by name and type."""
@@ -186,8 +184,8 @@ class _Body:
             number = self.add("Constant", value_int=(name, _Attribute.INT))
         return self.add("Reshape", number, self.constant([1]))
 
-    def like_x(self, value: str) -> str:
-        return self.add("Cast", value, to=self._type_of_x)
+    def widened(self, value: str) -> str:
+        return self.add("Cast", value, to=Type.FLOAT)
 
     def power_of_two(self, exponent: str) -> str:
         """Up to 256, and exact, which Pow is not on every provider."""

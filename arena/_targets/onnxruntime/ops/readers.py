@@ -57,6 +57,10 @@ class Reader(NamedTuple):
         return self.op.reads[1 if self.gathers else 0]
 
     @property
+    def addend(self) -> Value | None:
+        return self.op.input(2 if self.op.kind == "Gemm" else 5)
+
+    @property
     def rounds_activations(self) -> bool:
         return self.op.attrs.get("accuracy_level") == _INT8_ACTIVATIONS
 
@@ -73,7 +77,9 @@ def readers_in(program: Program) -> list[Reader]:
     found = [_of_floats(program.ctx, use) for use in uses_in(program)]
     if program.main.opset >= OLDEST_OPSET_FOR_CODES and program.opsets.get(CONTRIB) == 1:
         found += _of_codes(program)
-    readers = [reader for reader in found if reader and _suits(reader)]
+    # A call may leave any of these out, and no input of a kernel is optional.
+    formal = {value for root in program.roots if root is not program.main for value in root.inputs}
+    readers = [each for each in found if each and _suits(each) and each.addend not in formal]
     while plain := _needed_plain(program, readers):
         readers = [reader for reader in readers if plain.isdisjoint(reader.constants)]
     return readers
