@@ -147,6 +147,13 @@ def _reduce(step: KnownOp) -> Blob:
     return convert(join(read(step.operands[1]), reduced), step.result.dtype)
 
 
+def adds(operation: Operation) -> bool:
+    """Whether it is a product or a sum."""
+    if operation.name in _REDUCTIONS:
+        return _body_name(operation) in ("arith.addf", "stablehlo.add")
+    return operation.name in RULES
+
+
 def work(operation: Operation, result: Layout) -> int:
     """Roughly, the arithmetic steps of any operation."""
     name, size = operation.name, math.prod(result.shape)

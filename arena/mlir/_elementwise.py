@@ -135,6 +135,13 @@ _STABLEHLO_IN_LIBM = {
     "sine": "sin",
 }
 
+# IEEE 754 leaves the others one answer. Compilers approximate these, each in its own way.
+APPROXIMATED = {
+    *(f"math.{name}" for name in (*_IN_LIBM, "fpowi", "powf", "rsqrt")),
+    *(f"stablehlo.{name}" for name in (*_STABLEHLO_IN_LIBM, "logistic", "power", "rsqrt")),
+    *("chlo.erf", "chlo.erfc"),
+} - {"math.round", "stablehlo.round_nearest_afz"}
+
 RULES: dict[str, Rule] = {
     **_rules(
         "arith",

@@ -3,15 +3,17 @@
 Finding them goes by types alone: no constant is read, and the IR is not changed.
 """
 
+import functools
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 
 from arena import Blob, Context, FormatError
 from arena._host.folding import Judge, Refusal
 from arena.mlir import _contractions, _elementwise, _joins, _movement
-from arena.mlir._bindings import Operation, Type, Value, bindings
+from arena.mlir._bindings import Operation, Type, Value, bindings, nested_operations, parent_of
 from arena.mlir._calls import callee_name, functions_of, module_of
 from arena.mlir._constants import Constant
+from arena.mlir._exactness import is_float, stepped_values
 from arena.mlir._holders import constant_in
 from arena.mlir._rules import KnownOp, is_scalar_constant
 from arena.mlir._types import Layout, layout_of
@@ -79,8 +81,10 @@ class Callee:
 class Survey:
     """Finds nodes. `leave` hears of each operation on heavy operands that cannot be one."""
 
-    def __init__(self, judge: Judge, leave: Callable[[Operation, Refusal], None]) -> None:
-        self._judge, self._leave = judge, leave
+    def __init__(
+        self, root: Operation, judge: Judge, leave: Callable[[Operation, Refusal], None]
+    ) -> None:
+        self._root, self._judge, self._leave = root, judge, leave
         self._functions: dict[Operation, dict[str, Operation]] = {}
         self._callees: dict[Operation, Callee | Refusal] = {}
         self._depth = 0
@@ -116,10 +120,25 @@ class Survey:
             raise Refusal("unsupported", f"no blob is a {operation.result.type}") from None
         if name == "tensor.bitcast" and not suits_arith(operation.result.type):
             raise Refusal("unsupported", f"arith.constant cannot be a {operation.result.type}")
+        if self._is_disputed(operation):
+            raise Refusal("undefined", "a step function such as floor depends on how it rounds")
         callee = self._callee(operation) if name == "func.call" else None
         node = Node(position, operation, layout, None, operands, callee)
         self._judge.check_work(name, _work(node))
         return node
+
+    def _is_disputed(self, operation: Operation) -> bool:
+        if operation.name in self._judge.policy.force:
+            return False
+        is_inexact = operation.name in _elementwise.APPROXIMATED or _contractions.adds(operation)
+        return is_inexact and is_float(operation.result) and operation.result in self._stepped
+
+    @functools.cached_property
+    def _stepped(self) -> set[Value]:
+        outermost = self._root  # The step may be in a function that calls the one being folded.
+        while (parent := parent_of(outermost)) is not None:
+            outermost = parent
+        return stepped_values([*nested_operations(outermost), outermost])
 
     def _callee(self, call: Operation) -> Callee:
         module = module_of(call)

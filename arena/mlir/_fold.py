@@ -41,7 +41,7 @@ def fold(
     holders = holders_in(operations)
     size = _stored_bytes(holders)
     report = FoldReport(nodes_before=len(operations), bytes_before=size)
-    folding = _Folding(ctx, Judge(policy, size), report, operations, holders)
+    folding = _Folding(ctx, root, Judge(policy, size), report, operations, holders)
 
     with transaction(ctx, progress) as change:
         for done, expression in enumerate(folding.expressions, start=1):
@@ -84,6 +84,7 @@ class _Folding:
     def __init__(
         self,
         ctx: Context,
+        root: Operation,
         judge: Judge,
         report: FoldReport,
         operations: list[Operation],
@@ -91,7 +92,7 @@ class _Folding:
     ) -> None:
         self._ctx, self._judge, self._report = ctx, judge, report
         constants = {holder.operation: holder.constant for holder in holders}
-        self.nodes = Survey(judge, self._leave).nodes(operations, constants)
+        self.nodes = Survey(root, judge, self._leave).nodes(operations, constants)
         heavy = [node for node in self.nodes if node.is_heavy and not node.constant]
         self.expressions = groups(heavy, lambda node: map(_value, _heavy_operands(node)))
         self.results: dict[Node, Attribute] = {}
