@@ -1,7 +1,9 @@
 """The LLM from its checkpoint, beside `torch.onnx.export` and then onnxruntime."""
 
+import os
+import subprocess
+import sys
 import tempfile
-import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -16,27 +18,27 @@ from benchmarks.models import LLM
 _PEER = "`torch.onnx.export`"
 _TEN_TIMES_AS_WIDE = {"hidden_size": 5760, "intermediate_size": 15360}
 _TEN_TIMES_AS_WIDE |= {"num_attention_heads": 90, "num_key_value_heads": 30}
+# In a process of its own, it waits for no GIL and adds no CPU time.
+_WATCHER = """
+import select, sys
+peak = 0
+print(flush=True)
+while not select.select([0], [], [], 0.002)[0]:
+    with open(f"/proc/{sys.argv[1]}/status") as status:
+        peak = max(peak, int(status.read().partition("RssAnon:")[2].split()[0]))
+print(peak * 1024)
+"""
 
 
 @contextmanager
 def _cost():
     """The process's CPU time, and the peak of its private memory, for which Linux has no mark."""
-    cost, done = SimpleNamespace(private=0, seconds=0), threading.Event()
-
-    def watch():
-        while not done.wait(0.005):
-            cost.private = max(cost.private, resident("RssAnon"))
-        cost.seconds -= time.thread_time()
-
-    watcher = threading.Thread(target=watch)
-    watcher.start()
-    try:
+    cost, argv = SimpleNamespace(), [sys.executable, "-S", "-c", _WATCHER, str(os.getpid())]
+    with subprocess.Popen(argv, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as watcher:
+        watcher.stdout.readline()
         yield cost
-    finally:
-        done.set()
-        watcher.join()
-    cost.private = max(cost.private, resident("RssAnon"))
-    cost.seconds += time.process_time()
+        cost.seconds = time.process_time()
+        cost.private = max(int(watcher.communicate()[0]), resident("RssAnon"))
 
 
 def _export_ours(checkpoint, path, changes):

@@ -1,4 +1,9 @@
-"""The LLM with its cache, as both exporters take it. Importing this imports torch."""
+"""The LLM with its cache, as both exporters take it. Importing this imports torch.
+
+`python -m benchmarks.torch_llm GRAPH.onnx` writes its graph, without weights.
+"""
+
+import sys
 
 import accelerate
 import onnxscript  # noqa: F401 (either exporter would import it)
@@ -49,3 +54,12 @@ def example(module):
             [{0: "batch", 2: "past"}] * len(past),
         ),
     }
+
+
+if __name__ == "__main__":
+    import arena.torch
+    from benchmarks.models import LLM
+
+    (path,), module = sys.argv[1:], empty(LLM)
+    args, options = example(module)
+    arena.torch.export(module, args, path, **options)
