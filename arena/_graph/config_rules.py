@@ -6,6 +6,7 @@ The exporter works the rules out, since it has the model's code. Checking them n
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Iterable, Iterator
 from typing import Any, TypedDict
 
@@ -13,7 +14,16 @@ from arena._graph.weightless import joined
 
 Config = dict[str, Any]
 
+_MORE_THAN_A_WRAPPER_NAMES = 6
 ROPE_SETTINGS = "rope_theta", "partial_rotary_factor", "rope_scaling", "rope_parameters"
+# Code reads these, but for training, or to choose among ways to give the same numbers.
+HARMLESS = re.compile(
+    r"_.*|.*(dropout|pdrop|layerdrop|drop_path|drop_rate|_loss|loss_|jitter_noise).*"
+    r"|id2label|label2id|num_labels|problem_type|initializer_.*|init_std|gradient_checkpointing"
+    r"|apply_spec_augment|mask_(time|feature)_.*|ctc_zero_infinity"
+    r"|use_cache|is_encoder_decoder|output_(attentions|hidden_states)|(use_)?return_dict"
+    r"|(torch_)?dtype|chunk_size_feed_forward|architectures|transformers_version|name_or_path"
+)
 
 
 class Spelling(TypedDict):
@@ -24,7 +34,7 @@ class Spelling(TypedDict):
 
 
 class ConfigRules(TypedDict):
-    model_type: str
+    model_type: str  # Empty for a model of another library.
     section: str  # Its key in the configuration of a larger model, if it has one.
     sections: list[str]  # The paths of the configurations nested in it.
     spellings: list[Spelling]
@@ -44,10 +54,14 @@ def own_section(rules: ConfigRules, config: Config) -> Config | None:
     kind = rules["model_type"]
     if config.get("model_type") == kind:
         return config
+    # Other libraries name no kind, and nor do the oldest files of transformers.
+    shared = len(config.keys() & rules["spellings"][0]["accepted"].keys())
+    if (shared >= _MORE_THAN_A_WRAPPER_NAMES and "model_type" not in config) if kind else shared:
+        return config
     nested = {key: value for key, value in config.items() if isinstance(value, dict)}
     found = [value for value in nested.values() if value.get("model_type") == kind]
-    if (named := nested.get(rules["section"])) and named.get("model_type", kind) == kind:
-        found = [named]
+    if (part := nested.get(rules["section"])) and part.get("model_type", kind) == kind:
+        found = [part]
     if len(found) != 1:
         return None
     return {"quantization_config": config.get("quantization_config")} | found[0]

@@ -48,6 +48,8 @@ class Manifest:
     models: list[Pretrained]
     zeros: list[str] = dataclasses.field(default_factory=list)
     """The buffers that a checkpoint may leave out, since they are zeros then."""
+    other_configs: list[dict[str, Any]] = dataclasses.field(default_factory=list)
+    """`ConfigRules` of parts that are not in `models`. A checkpoint need have no configuration."""
 
     def to_json(self) -> str:
         return json.dumps({"version": _VERSION} | dataclasses.asdict(self), separators=(",", ":"))

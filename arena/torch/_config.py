@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import copy
 import json
-import re
 from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
@@ -14,6 +13,7 @@ import huggingface_hub
 import transformers
 
 from arena._graph.config_rules import (
+    HARMLESS,
     ROPE_SETTINGS,
     Config,
     ConfigRules,
@@ -24,16 +24,10 @@ from arena._graph.config_rules import (
 from arena._graph.weightless import joined
 from arena.torch._reads import Reads
 
-# Code reads these, but for training, or to choose among ways to give the same numbers.
-_HARMLESS = re.compile(
-    r"_.*|.*(dropout|pdrop|layerdrop|drop_path|drop_rate|_loss|loss_|jitter_noise).*"
-    r"|id2label|label2id|num_labels|problem_type|initializer_.*|init_std|gradient_checkpointing"
-    r"|apply_spec_augment|mask_(time|feature)_.*|ctc_zero_infinity"
-    r"|use_cache|is_encoder_decoder|output_(attentions|hidden_states)|(use_)?return_dict"
-    r"|(torch_)?dtype|chunk_size_feed_forward|architectures|transformers_version|name_or_path"
-)
 # These act on a model from outside its code.
-_ALWAYS = {"model_type", "tie_word_embeddings", "quantization_config", "per_layer_config"}
+_ALWAYS = {"model_type", "quantization_config", "per_layer_config"}
+# T5 sets these itself, in the copy that it gives its decoder. The weights' names show them.
+_SET_FOR_A_DECODER = {"is_decoder", "num_layers", "num_decoder_layers"}
 _UNUSUAL_NUMBER = 7919
 
 
@@ -117,10 +111,14 @@ class _Probe:
                 return False
         if "dropout" in name and isinstance(self.settings.get(path), bool):
             return self._reads.may_read(name)  # No rate but a switch, which ESM obeys at inference.
+        if name == "tie_word_embeddings":  # Every configuration names it. It is a head's setting.
+            return self._reads.has_ties or name in self._reads.settings
+        if path in _SET_FOR_A_DECODER and all(map(self.settings.get, _SET_FOR_A_DECODER)):
+            return False
         if name in _ALWAYS or name in ROPE_SETTINGS:
             return True
         aliases = (x for x, own in self._sections[section].attribute_map.items() if own == name)
-        return not _HARMLESS.fullmatch(name) and any(map(self._reads.may_read, (name, *aliases)))
+        return not HARMLESS.fullmatch(name) and any(map(self._reads.may_read, (name, *aliases)))
 
     def _read_if_present(self) -> Iterator[tuple[str, Any]]:
         """The settings that the configuration lacks, each with the value that is as good."""

@@ -15,6 +15,7 @@ import onnx_ir as ir
 import torch
 import torch.fx.config
 from onnx_ir.passes import common as passes
+from torch.utils._pytree import tree_leaves
 
 from arena._graph.model import save
 from arena._graph.weightless import METADATA_KEY, listed
@@ -46,7 +47,9 @@ def export(
     if not (folder := Path(path).parent).is_dir():  # Tracing may take minutes.
         raise FileNotFoundError(errno.ENOENT, "No such folder", os.fspath(folder))
     state = State(module)
-    with state.standing_in(), _in_less_memory():
+    # No runtime computes in bfloat16 on a CPU, and transformers builds most decoders in it.
+    types = [getattr(example, "dtype", None) for example in tree_leaves((args, kwargs))]
+    with state.standing_in(widen=torch.bfloat16 not in types), _in_less_memory():
         try:
             program = torch.onnx.export(
                 module,
@@ -68,6 +71,7 @@ def export(
     del program
     _spell_out_casts(model.graph)
     passes.RemoveUnusedNodesPass()(model)
+    _free_the_weights_names(model.graph)
     weights = _weights_to_inputs(model.graph, state)
     _shrink(model, weights)
     if weights:
@@ -108,10 +112,29 @@ def _on_the_cpu(given: Any) -> Any:
 def _spell_out_casts(graph: ir.Graph) -> None:
     """onnxruntime warns of each CastLike of a constant, which the optimiser would have removed."""
     for node in graph.all_nodes():
-        if node.op_type == "CastLike" and (like := node.inputs[1]) and like.dtype:
-            node.op_type = "Cast"
-            node.resize_inputs(1)
-            node.attributes.add(ir.AttrInt64("to", like.dtype))
+        if node.op_type == "CastLike" and (like := node.inputs[1]):
+            typed = like if like.dtype else ir.convenience.get_const_tensor(like)
+            if typed is not None and typed.dtype:
+                node.op_type = "Cast"
+                node.resize_inputs(1)
+                node.attributes.add(ir.AttrInt64("to", typed.dtype))
+
+
+def _free_the_weights_names(graph: ir.Graph) -> None:
+    """The exporter may give a result the name of a weight that lies at the top, such as `mean`."""
+    if shared := [x.name for x in (*graph.inputs, *graph.outputs) if _has_a_weights_name(x, graph)]:
+        raise ValueError(
+            f"{listed(map(str, shared))} would name both a weight and an input or output. Give "
+            "other input_names or output_names."
+        )
+    for node in graph.all_nodes():
+        for value in node.outputs:
+            if _has_a_weights_name(value, graph):
+                value.name = f"{value.name}/result"
+
+
+def _has_a_weights_name(value: ir.Value, graph: ir.Graph) -> bool:
+    return graph.initializers.get(value.name or "", value) is not value
 
 
 def _weights_to_inputs(graph: ir.Graph, state: State) -> list[ir.Value]:
@@ -123,7 +146,7 @@ def _weights_to_inputs(graph: ir.Graph, state: State) -> list[ir.Value]:
     kept = {name: v.const_value.raw for name, v in stored.items() if v.const_value is not None}
     if empty := [name for name, tensor in kept.items() if state.has_no_value(tensor)]:
         raise _without_value(empty)
-    if derived := [name for name, tensor in kept.items() if state.is_made_of_weights(tensor)]:
+    if derived := state.made_of_weights(kept, [value.name or "" for value in weights]):
         raise ValueError(
             f"{listed(derived)} would keep today's weights in the graph, whatever checkpoint it is "
             "given. Compute that in forward(), from the parameters themselves."

@@ -6,6 +6,7 @@ import re
 from typing import Any
 
 import torch
+import transformers
 
 from arena._graph.weightless import Manifest, Pretrained, joined
 from arena.torch._config import rules_for
@@ -37,8 +38,9 @@ def record(manifest: Manifest, module: torch.nn.Module, path: str, model: Any) -
         if any(re.search(x, name) for x in optional) and not (buffer.is_meta or buffer.any()):
             manifest.zeros.append(joined(path, name))
 
-    unsaved = {name for name, _ in model.named_buffers()} - state.keys()
-    unsaved.update(getattr(model, "_keys_to_ignore_on_save", None) or ())
+    tensors = (*state, *(name for name, _ in model.named_buffers()))
+    weights = {*manifest.weights, *manifest.unused}
+    unsaved = {name for name in tensors if joined(path, name) not in weights}
     base = model.base_model_prefix
     endings = {re.sub(r"\d+", r"\\d+", re.escape(x.removeprefix(f"{base}."))) for x in unsaved}
     stale = {*_STALE, *(rf"(^|\.){ending}$" for ending in endings)}
@@ -46,6 +48,17 @@ def record(manifest: Manifest, module: torch.nn.Module, path: str, model: Any) -
         stale.update(getattr(part, "_keys_to_ignore_on_load_unexpected", None) or ())
     rules = rules_for(model.config, {type(part) for part in module.modules()})
     manifest.models.append(Pretrained(path, base, sorted(stale), dict(rules)))
+
+
+def rules_of_parts(module: torch.nn.Module) -> list[dict[str, Any]]:
+    """For a module that holds layers of transformers, and not the model that they are from."""
+    configs = {
+        id(config): config
+        for part in module.modules()
+        if isinstance(config := getattr(part, "config", None), transformers.PretrainedConfig)
+    }
+    classes = {type(part) for part in module.modules()}
+    return [dict(rules_for(config, classes)) for config in configs.values()]
 
 
 def _as_saved(model: Any, state: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:

@@ -18,6 +18,7 @@ _PLUMBING = re.compile(
     r"(modeling_utils|configuration_utils|generation|utils|distributed|models\.auto|.*\.generation_\w+"
     r"|integrations\.(peft|accelerate|hub_kernels)))(\.|$)"
 )
+_TABLE = re.compile(r"nn\.Embedding|\w+ScaledWordEmbedding")
 _CONFIG = re.compile(r"config$|cfg$", re.IGNORECASE)
 
 
@@ -26,10 +27,12 @@ class Reads:
 
     Attributes:
         settings: What the code asks a configuration for, with the default if it gives one.
+        has_ties: Whether any of the classes may tie weights.
     """
 
     def __init__(self, classes: Collection[type], config_classes: Collection[type]) -> None:
         self.settings: dict[str, Any] = {}
+        self.has_ties = any(getattr(each, "_tied_weights_keys", None) for each in classes)
         self._words: set[str] = set()
         self._reads_anything = False
         used = {base for each in (*classes, *config_classes) for base in each.__mro__}
@@ -107,7 +110,7 @@ def _nodes(node: ast.AST) -> Iterator[ast.AST]:
             [ast.Attribute(attr="padding_idx")], ast.Attribute(attr="pad_token_id")
         ):
             return
-        case ast.Call(ast.Attribute(ast.Name("nn"), "Embedding"), positional, named):
+        case ast.Call(function, positional, named) if _TABLE.fullmatch(ast.unparse(function)):
             arguments = (*positional[:2], *(x.value for x in named if x.arg != "padding_idx"))
             for argument in (*arguments, *positional[3:]):
                 yield from _nodes(argument)

@@ -1,6 +1,8 @@
 import numpy as np
 import pytest
 
+import arena
+
 
 @pytest.fixture(scope="session")
 def torch():
@@ -22,6 +24,12 @@ def downloaded(repository):
 
     hf_hub_download(repository, "config.json")
     return hf_hub_download(repository, "model.safetensors").removesuffix("/model.safetensors")
+
+
+def bound(ctx, graph, checkpoint):
+    model = arena.onnx.load(ctx, graph)
+    arena.onnx.bind(model, checkpoint)
+    return arena.onnx.session(model)
 
 
 def run(session, *tensors, options=None):

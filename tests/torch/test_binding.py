@@ -117,7 +117,7 @@ def test_shards_bind(graph, answer, tmp_path):
         ("net.", [], "", []),
         ("", [], "module.", []),
         ("", [], "backbone.", ["head.weight"]),
-        ("", [], "", ["classifier.0.weight", "aux_head.weight"]),
+        ("", [], "", ["classifier.0.weight", "aux_head.weight", "pre_classifier.weight"]),
         ("", pretrained(), "body.", ["vocab_projector.weight", "body.layers.0.mask"]),
         ("body.", pretrained(), "", ["final.weight"]),
         ("model.body.", pretrained("model"), "body.", ["body.pooling.weight"]),
@@ -144,6 +144,13 @@ def test_an_extra_layer_is_refused(graph, checkpoint, answer, extra, models):
 @pytest.mark.parametrize("extra", ["fc3.weight", "fc.weight", "norm.weight", "2.weight", "scale"])
 def test_what_may_be_a_layer_of_a_plain_module_is_no_head(graph, checkpoint, answer, extra):
     names = ["fc1.weight", "fc2.weight"]
+    with pytest.raises(arena.FormatError, match=f"graph lacks: '{extra}'"):
+        answer(graph(names), checkpoint(weights([*names, extra])))
+
+
+@pytest.mark.parametrize("extra", ["pre_logits.fc.weight", "conv_head.weight", "cls_token"])
+def test_what_feeds_the_graphs_head_is_no_head(graph, checkpoint, answer, extra):
+    names = ["body.weight", "head.weight"]
     with pytest.raises(arena.FormatError, match=f"graph lacks: '{extra}'"):
         answer(graph(names), checkpoint(weights([*names, extra])))
 

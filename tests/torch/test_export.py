@@ -8,7 +8,7 @@ import onnx
 import pytest
 
 import arena
-from tests.torch.conftest import assert_close, run
+from tests.torch.conftest import assert_close, bound, run
 
 pytestmark = pytest.mark.ci
 
@@ -113,9 +113,50 @@ def test_attention_under_a_learned_bias_exports(ctx, torch, tmp_path):
     x, net = torch.randn(1, 3, 8), Biased()
     arena.torch.export(Biased(), (x,), tmp_path / "net.onnx")
     save_model(net, tmp_path / "net.safetensors")
-    model = arena.onnx.load(ctx, tmp_path / "net.onnx")
-    arena.onnx.bind(model, tmp_path)
-    assert_close(run(arena.onnx.session(model), x)[0], net(x))
+    assert_close(run(bound(ctx, tmp_path / "net.onnx", tmp_path), x)[0], net(x))
+
+
+def test_a_weight_may_be_named_like_an_operator(ctx, torch, tmp_path):
+    from safetensors.torch import save_model
+
+    class Centred(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("mean", torch.randn(4))
+            self.add = torch.nn.Parameter(torch.randn(4))
+
+        def forward(self, x):
+            return (x.mean(0) + self.add) * self.mean
+
+    x, net, graph = torch.randn(3, 4), Centred(), tmp_path / "net.onnx"
+    arena.torch.export(Centred(), (x,), graph)
+    save_model(net, tmp_path / "net.safetensors")
+    assert_close(run(bound(ctx, graph, tmp_path), x)[0], net(x))
+    with pytest.raises(ValueError, match="'mean' would name both"):
+        arena.torch.export(net, (x,), graph, output_names=["mean"])
+
+
+@pytest.mark.parametrize("library", ["mixin", "timm"])
+def test_another_librarys_configuration_is_compared(ctx, torch, tmp_path, library):
+    from huggingface_hub import PyTorchModelHubMixin
+
+    class Leaky(torch.nn.Linear, PyTorchModelHubMixin):
+        def __init__(self, architecture, dropout=0.1):
+            super().__init__(4, 4)
+            self.slope = {"steep": 0.5, "flat": 0.1}[architecture]
+
+        def forward(self, x):
+            return torch.nn.functional.leaky_relu(super().forward(x), self.slope)
+
+    x, net, graph = torch.randn(3, 4), Leaky("steep", dropout=0.3), tmp_path / "net.onnx"
+    empty = Leaky("steep")
+    if library == "timm":
+        empty._hub_mixin_config, empty.pretrained_cfg = None, {"architecture": "steep"}
+    arena.torch.export(empty, (x,), graph)
+    net.save_pretrained(tmp_path / "same"), Leaky("flat").save_pretrained(tmp_path / "other")
+    assert_close(run(bound(ctx, graph, tmp_path / "same"), x)[0], net(x))
+    with pytest.raises(arena.FormatError, match='architecture is "flat"'):
+        bound(ctx, graph, tmp_path / "other")
 
 
 def test_a_weight_larger_than_memory_exports(torch, tmp_path):
@@ -132,19 +173,28 @@ def test_a_weight_larger_than_memory_exports(torch, tmp_path):
         ("empty attribute", "no checkpoint has 'extra'"),
         ("view", "'extra' would keep today's weights"),
         ("computed", "'extra' would keep today's weights"),
+        ("cached", "'extra' would keep today's weights"),
+        ("made by eval", r"eval\(\) computes with its weights"),
     ],
 )
 def test_what_a_checkpoint_could_not_set_is_refused(torch, tmp_path, kind, message):
     class Shifted(torch.nn.Linear):
         def forward(self, x):
-            return super().forward(x) + self.extra
+            return (x @ self.weight if kind == "cached" else super().forward(x)) + self.extra
+
+        def train(self, mode=True):
+            if kind == "made by eval":
+                self.extra = self.bias.detach() * 2
+            return super().train(mode)
 
     layer = Shifted(4, 4)
     if kind == "empty buffer":
         layer.register_buffer("extra", torch.ones(4, device="meta"), persistent=False)
     elif kind == "empty attribute":
         layer.extra = torch.ones(4, device="meta")
-    else:
+    elif kind == "cached":
+        layer.extra = layer.bias.detach() * 2
+    elif kind != "made by eval":
         layer.extra = layer.weight.data[0] if kind == "view" else layer.bias * 2
     with pytest.raises(ValueError, match=message):
         arena.torch.export(layer, (torch.ones(1, 4),), tmp_path / "net.onnx")

@@ -5,24 +5,19 @@ import json
 import os
 from pathlib import Path
 
+import onnx
 import pytest
 
 import arena
 from arena._graph.config_rules import differences
 from benchmarks.harness import disk
 from benchmarks.models import LLM
-from tests.torch.conftest import assert_close, downloaded, run
+from tests.torch.conftest import assert_close, bound, downloaded, run
 
 pytestmark = pytest.mark.ci
 
 DISTILBERT = "distilbert/distilbert-base-uncased"
 SENTIMENT = f"{DISTILBERT}-finetuned-sst-2-english"
-
-
-def bound(ctx, graph, checkpoint):
-    model = arena.onnx.load(ctx, graph)
-    arena.onnx.bind(model, checkpoint)
-    return arena.onnx.session(model)
 
 
 def test_one_graph_runs_an_encoder_and_its_fine_tune(ctx, torch, transformers, tmp_path):
@@ -80,6 +75,63 @@ def test_modules_that_are_saved_under_other_names_bind(ctx, torch, transformers,
     assert_close(
         run(bound(ctx, tmp_path / "graph.onnx", tmp_path), image)[0], trained.vit(image)[0]
     )
+
+
+SMALL = {"hidden_size": 32, "num_attention_heads": 2, "num_hidden_layers": 1, "vocab_size": 64}
+
+
+def test_layers_without_their_model_keep_its_configuration(ctx, torch, transformers, tmp_path):
+    class Parts(torch.nn.Module):
+        def __init__(self, model):
+            super().__init__()
+            self.embeddings, self.encoder = model.embeddings, model.encoder
+
+        def forward(self, tokens):
+            return self.encoder(self.embeddings(tokens))[0]
+
+    model = transformers.BertModel(transformers.BertConfig(**SMALL)).eval()
+    model.save_pretrained(tmp_path)
+    tokens, graph, file = torch.arange(5)[None], tmp_path / "graph.onnx", tmp_path / "config.json"
+    arena.torch.export(Parts(model), (tokens,), graph)
+    assert_close(run(bound(ctx, graph, tmp_path), tokens)[0], model(tokens)[0])
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"num_attention_heads": 4}))
+    with pytest.raises(arena.FormatError, match="num_attention_heads is 4"):
+        bound(ctx, graph, tmp_path)
+
+
+def test_a_decoder_of_t5_binds_alone(ctx, torch, transformers, tmp_path):
+    model = transformers.T5Model(transformers.T5Config(num_decoder_layers=2, d_ff=8, **SMALL))
+    model.eval().save_pretrained(tmp_path)
+    inputs = {"input_ids": torch.arange(5)[None], "encoder_hidden_states": torch.randn(1, 3, 32)}
+    kwargs, graph = inputs | {"use_cache": False}, tmp_path / "graph.onnx"
+    arena.torch.export(model.decoder, (), graph, kwargs=kwargs)
+    assert "CastLike" not in {node.op_type for node in onnx.load(graph).graph.node}
+    assert_close(run(bound(ctx, graph, tmp_path), *inputs.values())[0], model.decoder(**kwargs)[0])
+
+
+def test_an_empty_model_in_bfloat16_with_fixed_positions_runs(ctx, torch, transformers, tmp_path):
+    from accelerate import init_empty_weights
+
+    ids = {"pad_token_id": 1, "decoder_start_token_id": 1}
+    config = transformers.MarianConfig(decoder_layers=1, use_cache=False, **ids, **SMALL)
+    transformers.MarianMTModel(config).bfloat16().save_pretrained(tmp_path)
+    with init_empty_weights():
+        empty = transformers.AutoModel.from_config(config, dtype=torch.bfloat16)
+    inputs = {"input_ids": torch.arange(5)[None], "decoder_input_ids": torch.arange(3)[None]}
+    arena.torch.export(empty, (), tmp_path / "graph.onnx", kwargs=inputs)
+    expected = transformers.AutoModel.from_pretrained(tmp_path, dtype=torch.float32)(**inputs)[0]
+    found = run(bound(ctx, tmp_path / "graph.onnx", tmp_path), *inputs.values())[0]
+    assert_close(found, expected)
+
+
+def test_a_configuration_that_names_no_kind_is_compared_all_the_same(torch, transformers):
+    from arena.torch._config import rules_for
+
+    model = transformers.BertModel(transformers.BertConfig(**SMALL))
+    rules = rules_for(model.config, {type(part) for part in model.modules()})
+    old = SMALL | {"hidden_act": "gelu", "type_vocab_size": 2, "intermediate_size": 3072}
+    assert not differences(rules, old)
+    assert differences(rules, old | {"hidden_act": "relu"})
 
 
 @pytest.fixture(scope="module")
@@ -166,7 +218,12 @@ OLD_ROPE = {"rope_parameters": None, "rope_scaling": None}
                 {"quantization_config": {"quant_method": "fp8"}},
             ],
         ),
-        ("Qwen2Model", [{"sliding_window": 4096}], [{"use_sliding_window": True}]),
+        (
+            "Qwen2Model",
+            [{"sliding_window": 4096, "tie_word_embeddings": True}],
+            [{"use_sliding_window": True}],
+        ),
+        ("Gemma2Model", [{"pad_token_id": 7}], [{"query_pre_attn_scalar": 7}]),
         ("MistralModel", [], [{"sliding_window": None}]),
         ("LlamaForSequenceClassification", [], [{"pad_token_id": 7}]),
         ("BertModel", [{"pad_token_id": 7, "classifier_dropout": 0.5}], [{"is_decoder": True}]),

@@ -22,6 +22,7 @@ _RENAMED = [
 ]
 _SHARED_TABLE = re.compile(r"\b(en|de)coder\.embed_tokens\.weight$")
 _HEAD = re.compile(r"(^|_)(heads?|classifier|cls|pooler|score|logits|aux)(_|\d|$)|^fc$", re.I)
+_NECK = re.compile(r"(^|_)(pre|norm|conv)(_|$)", re.I)  # `pre_logits` and `conv_head` feed a head.
 
 
 class Match:
@@ -70,6 +71,7 @@ class Match:
         takes_heads = self._where_heads_go()
         if manifest.models:  # BERT keeps two heads in `cls`.
             takes_heads |= {x for x in running - layers if _HEAD.search(x.rpartition(".")[2])}
+        with_head = {x.rpartition(".")[0] for x in running if _HEAD.search(x.rpartition(".")[2])}
         stale = [pattern for model in manifest.models for pattern in model.stale]
 
         def is_extra(key: str) -> bool:
@@ -80,9 +82,12 @@ class Match:
                 return False
             if any(map(str.isdigit, parts[: depth + 1])):
                 return True
+            is_head = depth + 1 < len(parts) and _HEAD.search(child)  # `cls_token` is no module.
+            if is_head and parent in with_head and _NECK.search(child):
+                return True
             if parent in takes_heads:
                 return False
-            return not _HEAD.search(child) or _without_digits(joined(parent, child)) in alike
+            return not is_head or _without_digits(joined(parent, child)) in alike
 
         return [key for key in self._keys if key not in known and is_extra(key)]
 

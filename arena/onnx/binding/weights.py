@@ -116,7 +116,8 @@ def _best_match(manifest: Manifest, tensors: Mapping[str, Blob]) -> tuple[Match,
 
 
 def _config_problems(manifest: Manifest, checkpoint: Checkpoint, match: Match) -> Iterator[str]:
-    every = [cast(ConfigRules, model.config) for model in manifest.models]
+    configs = [*(model.config for model in manifest.models), *manifest.other_configs]
+    every = [cast(ConfigRules, config) for config in configs]
     if not every:
         return
     if (config := checkpoint.read_config()) is None:
@@ -129,7 +130,7 @@ def _config_problems(manifest: Manifest, checkpoint: Checkpoint, match: Match) -
     # A wrapper around several models has no configuration of transformers for them all.
     about = [rules for rules in every if own_section(rules, config) is not None]
     if not about and (match.is_of_a_model_alone() or "model_type" in config):
-        about = every[:1]
+        about = [rules for rules in every if rules["model_type"]][:1]
     for rules in about:
         yield from (f"its {difference}" for difference in differences(rules, config))
 
