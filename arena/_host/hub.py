@@ -12,13 +12,14 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
+from urllib.parse import quote
 
 from arena import ArenaError, FormatError
 from arena._host.files import StrPath
 
 # `Path` leaves one slash of the two.
 _ON_THE_HUB = re.compile(r"(hf:|https?:(?=/+(www\.)?(huggingface|hf)\.co/))/+(.*)", re.DOTALL)
-_REPOSITORY = re.compile(r"[\w-][\w.-]*/[\w.-]+")
+_NO_SCHEME = re.compile(r"((?:www\.)?(?:huggingface|hf)\.co/)?[\w-][\w.-]*/[\w.@-]+(/.+)?")
 _SHOWN = 8
 
 
@@ -30,7 +31,7 @@ class HubName(NamedTuple):
     path: str
 
     def __str__(self) -> str:
-        revision = f"@{self.revision}" if self.revision else ""
+        revision = f"@{quote(self.revision, safe='')}" if self.revision else ""
         return f"hf://{self.repository}{revision}/{self.path}".rstrip("/")
 
     def child(self, name: str) -> HubName:
@@ -48,6 +49,12 @@ class HubName(NamedTuple):
                 self.repository, self.path, revision=self.revision
             )
         return Path(found)
+
+    def is_cached(self) -> bool:
+        from huggingface_hub import try_to_load_from_cache
+
+        found = try_to_load_from_cache(self.repository, self.path, revision=self.revision)
+        return isinstance(found, str)
 
     def pinned_to(self, fetched: Path) -> HubName:
         """The folder of this file, at the commit that it was fetched from."""
@@ -127,8 +134,11 @@ def local_path(source: StrPath) -> Path:
     """A path as it was typed. One that is missing and looks like the hub's name says so."""
     text = os.fsdecode(source)
     path = Path(text).expanduser()
-    if _REPOSITORY.fullmatch(text) and not (path.suffix == ".onnx" or path.parent.exists()):
-        reason = f"No such file or folder. For a repository of the hub, type hf://{text}"
+    match = _NO_SCHEME.fullmatch(text)
+    # Two parts, of which the second is a model's file, are no repository.
+    if match and (match[2] or path.suffix != ".onnx") and not os.path.lexists(path.parts[0]):
+        scheme = "https" if match[1] else "hf"
+        reason = f"No such file or folder. For a repository of the hub, type {scheme}://{text}"
         raise FileNotFoundError(errno.ENOENT, reason, text)
     return path
 
@@ -136,15 +146,28 @@ def local_path(source: StrPath) -> Path:
 def locate_model(source: StrPath) -> Located:
     """An ONNX file, or the only one in a folder, here or on the hub."""
     if name := hub_name(source):
-        if not PurePosixPath(name.path).suffix:
-            name = name.child(_only_model(str(name), name.files()))
-        return Located(path := name.fetch(), name.pinned_to(path))
+        return _locate_on_the_hub(name)
     path = local_path(source)
     if path.is_dir():
         files = (file.relative_to(path) for depth in ("*", "*/*") for file in path.glob(depth))
         visible = (str(file) for file in files if not any(p[0] == "." for p in file.parts))
         path /= _only_model(str(path), sorted(visible))
     return Located(path)
+
+
+def _locate_on_the_hub(name: HubName) -> Located:
+    if ".onnx@" in name.path:
+        file, _, revision = name.path.rpartition("@")
+        right = name._replace(revision=revision, path=file)
+        raise ValueError(f"a revision follows the repository: type {right}")
+    # A dot does not tell a file from a folder, such as `int4-v1.2`.
+    if not (name.path.lower().endswith(".onnx") or name.is_cached()):
+        files = name.files()
+        if not files:
+            raise FileNotFoundError(errno.ENOENT, "The hub has no such file or folder", str(name))
+        if files != ["."]:
+            name = name.child(_only_model(str(name), files))
+    return Located(path := name.fetch(), name.pinned_to(path))
 
 
 def _only_model(folder: str, files: Sequence[str]) -> str:

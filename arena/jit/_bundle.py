@@ -7,6 +7,7 @@ import errno
 import json
 import os
 import re
+import stat
 from collections.abc import Mapping
 from contextlib import ExitStack, suppress
 from pathlib import Path
@@ -16,6 +17,7 @@ from blake3 import blake3
 
 from arena import Context, FormatError
 from arena._host.files import Piece, StrPath, replacing, write_pieces
+from arena._host.hub import HubName, hub_name, local_path
 from arena._targets import Note
 from arena._targets.onnxruntime.ops import library_path
 from arena.jit._variant import Variant, files_of
@@ -36,6 +38,8 @@ def bundle(variants: Mapping[str, Variant], folder: StrPath) -> None:
     from arena._targets.onnxruntime.bundling import lay_out
 
     _check(variants)
+    if hub_name(folder):
+        raise ValueError(f"{folder} is on the hub: write the bundle to a folder, and upload that")
     folder = Path(os.fsdecode(folder)).expanduser()
     sources = {name: files_of(variant) for name, variant in variants.items()}
     old = _files_of(_read_manifest(folder)) if (folder / MANIFEST).exists() else set()
@@ -69,9 +73,11 @@ def bundle(variants: Mapping[str, Variant], folder: StrPath) -> None:
 def open_bundle(folder: StrPath) -> dict[str, Variant]:
     """The variants of a bundle. It needs no store, no onnx and no write access.
 
-    Reads the graphs, and no weight. Raises `FormatError` if a file is cut, or is another bundle's.
+    `folder` may be `hf://OWNER/REPO/PATH`. Reads the graphs, and no weight. Raises `FormatError` if
+    a file is cut, or is another bundle's.
     """
-    folder = Path(os.fsdecode(folder)).expanduser().absolute()
+    name = hub_name(folder)
+    folder = (_fetch(name) if name else local_path(folder)).absolute()
     manifest = _read_manifest(folder)
     weights = manifest["weights"]
     try:
@@ -89,8 +95,8 @@ def open_bundle(folder: StrPath) -> dict[str, Variant]:
     except FileNotFoundError as error:
         raise _damaged(error.filename, "is missing") from None
     return {
-        name: Variant(InBundle(folder / f"{name}.onnx", note, weights["stamp"]), cached=True)
-        for name, note in manifest["variants"].items()
+        name: Variant(_in_bundle(folder, manifest, name), cached=True)
+        for name in manifest["variants"]
     }
 
 
@@ -98,14 +104,29 @@ def open_bundle(folder: StrPath) -> dict[str, Variant]:
 class InBundle:
     path: Path
     note: Note
-    stamp: str
+    digests: tuple[str | None, ...]  # Of its graphs, which name the weights by their stamp.
 
     def check(self) -> None:
         """Nothing holds a bundle's files, so another may have taken its place."""
-        manifest = _read_manifest(self.path.parent)
-        now = manifest["weights"]["stamp"], manifest["variants"].get(self.path.stem)
-        if now != (self.stamp, self.note):
-            raise FormatError(f"the bundle {self.path.parent} was replaced: open it again")
+        folder, name = self.path.parent, self.path.stem
+        manifest = _read_manifest(folder)
+        if name not in manifest["variants"] or _in_bundle(folder, manifest, name) != self:
+            raise FormatError(f"the bundle {folder} was replaced: open it again")
+
+
+def _in_bundle(folder: Path, manifest: Mapping[str, Any], name: str) -> InBundle:
+    note = manifest["variants"][name] | {"weights": manifest["weights"]["file"]}
+    digests = tuple(map(manifest["graphs"].get, (f"{name}.onnx", note["portable"])))
+    return InBundle(folder / f"{name}.onnx", note, digests)
+
+
+def _fetch(folder: HubName) -> Path:
+    """All files come from the commit that the manifest came from."""
+    manifest = folder.child(MANIFEST)
+    folder = manifest.pinned_to(path := manifest.fetch())
+    for file in sorted(_files_of(_read_manifest(path.parent))):
+        folder.child(file).fetch()
+    return path.parent
 
 
 def _check(variants: Mapping[str, Variant]) -> None:
@@ -126,7 +147,9 @@ def _check(variants: Mapping[str, Variant]) -> None:
 
 def _read_manifest(folder: Path) -> dict[str, Any]:
     path = folder / MANIFEST
-    if folder.is_dir() and not path.exists():
+    if not stat.S_ISDIR(folder.stat().st_mode):
+        raise FormatError(f"{folder} is a file: name a bundle's folder, unpacked")
+    if not path.exists():
         raise FormatError(
             f"{folder} has no {MANIFEST}, so it is no bundle: `arena bundle` makes one"
         )

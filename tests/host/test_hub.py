@@ -62,12 +62,17 @@ def test_names_of_the_hub_bring_their_data_files_and_then_need_no_network(hub, t
         (folder := tmp_path / commit / "onnx").mkdir(parents=True)
         write(layers(seed=seed), folder / "model.onnx", "any name.bin")
         write_adapter(folder.with_name("lora"))
+    (root := tmp_path / COMMITS["v1"]).joinpath("onnx").rename(root / "int4-v1.2")
+    with arena.jit.Loader(tmp_path / "maker") as maker:
+        arena.jit.bundle({"net": maker.compile(root / "int4-v1.2")}, root / "device")
     code = f"""
 import pathlib, arena
 from tests.jit.support import assert_runs_like, layers
 loader = arena.jit.Loader({str(tmp_path / "store")!r})
-for seed, name in (0, "hf://me/net/onnx/model.onnx"), (1, pathlib.Path("hf://me/net@v1")):
+names = "hf://me/net/onnx/model.onnx", pathlib.Path("hf://me/net@v1/int4-v1.2")
+for seed, name in enumerate(names):
     assert_runs_like(loader.compile(name).session(), layers(seed=seed))
+assert_runs_like(arena.jit.open_bundle("hf://me/net@v1/device")["net"].session(), layers(seed=1))
 adapters = "hf://me/net/lora", {str(tmp_path / COMMITS["main"] / "lora")!r}
 assert len({{loader.compile("hf://me/net", adapter=each).path for each in adapters}}) == 1
 assert len(arena.onnx.constants(arena.onnx.load(arena.Context(), "hf://me/net/onnx/"))) == 3
@@ -116,6 +121,12 @@ def test_a_bare_name_of_the_hub_says_what_to_type(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     with pytest.raises(FileNotFoundError, match=r"type hf://Qwen/Qwen2\.5-0\.5B"):
         locate_model("Qwen/Qwen2.5-0.5B")
+    with pytest.raises(FileNotFoundError, match=r"type hf://me/net@v1/onnx/model\.onnx"):
+        locate_model("me/net@v1/onnx/model.onnx")
+    with pytest.raises(FileNotFoundError, match=r"type https://huggingface\.co/me/net"):
+        locate_model("huggingface.co/me/net")
+    with pytest.raises(ValueError, match=r"type hf://me/net@a%2Fb/model\.onnx"):
+        locate_model("hf://me/net/model.onnx@a/b")
     assert locate_model("models/net.onnx").path == Path("models/net.onnx")
 
 

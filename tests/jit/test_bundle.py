@@ -87,6 +87,45 @@ def test_variants_share_one_copy_and_a_bundle_can_be_bundled(shipped, model, tmp
     assert_runs_like(session, model)
 
 
+def test_a_variant_that_joins_a_bundle_shares_its_weights(shipped, loader, model):
+    size = weights_file(shipped).stat().st_size
+    bundle(open_bundle(shipped) | {"two": loader.compile(model, dims={"batch": 2})}, shipped)
+    assert weights_file(shipped).stat().st_size == size
+    assert_runs_like(open_bundle(shipped)["any"].session(), model)
+
+
+@pytest.mark.parametrize("kind", MODELS)
+def test_each_file_may_be_a_link_to_another_folder_as_in_the_hubs_cache(loader, tmp_path, kind):
+    variant = loader.compile(write(MODELS[kind](), tmp_path / "m.onnx"))
+    bundle({"net": variant}, folder := tmp_path / "device")
+    for number, file in enumerate([*folder.iterdir()]):
+        (blobs := tmp_path / str(number)).mkdir()
+        file.symlink_to(file.rename(blobs / "blob"))
+    session = open_bundle(folder)["net"].session()
+    assert_runs_like(session, MODELS[kind](), atol=5e-3 if kind == "float16" else 1e-4)
+
+
+def test_a_copy_by_hard_links_leaves_a_store_and_a_bundle_working(loader, tmp_path, kernels):
+    variant = loader.compile(write(weights_everywhere(), tmp_path / "m.onnx"), kernels=kernels)
+    bundle({"net": variant}, tmp_path / "device")
+    subprocess.run(["cp", "-al", loader.store.folder, tmp_path / "backup"], check=True)
+    subprocess.run(["cp", "-al", tmp_path / "device", tmp_path / "copy"], check=True)
+    for each in variant, open_bundle(tmp_path / "copy")["net"]:
+        assert_runs_like(each.session(), weights_everywhere())
+
+
+@pytest.mark.parametrize(
+    ("opset", "node"),
+    [('"": 6', "Neg"), ('"ai.onnx.ml": 1', "ai.onnx.ml.Scaler<scale = [-1.0], offset = [0.0]>")],
+)
+def test_a_model_needs_no_recent_standard_opset(loader, tmp_path, opset, node):
+    text = f"<ir_version: 3, opset_import: [{opset}]> g (float[1, 2] x) => (float[1, 2] y)"
+    onnx.save(onnx.parser.parse_model(f"{text} {{ y = {node}(x) }}"), tmp_path / "m.onnx")
+    bundle({"net": loader.compile(tmp_path / "m.onnx")}, tmp_path / "device")
+    session = open_bundle(tmp_path / "device")["net"].session()
+    assert (session.run(None, {"x": np.ones((1, 2), "f4")})[0] == -1).all()
+
+
 def test_opening_imports_no_onnx_and_takes_adapters(loader, model, tmp_path):
     write_adapter(lora := tmp_path / "lora")
     bundle({"net": loader.compile(model, adapters=[lora])}, tmp_path / "device")
@@ -142,6 +181,22 @@ def test_a_newer_format_or_another_folder_says_what_it_is(shipped, tmp_path):
         open_bundle(shipped)
     with pytest.raises(arena.FormatError, match="it is no bundle"):
         open_bundle(tmp_path)
+    with pytest.raises(arena.FormatError, match="name a bundle's folder"):
+        open_bundle(shipped / "any.onnx")
+
+
+def test_a_path_that_onnxruntime_cannot_take_says_so(shipped):
+    moved = shipped.rename(shipped.with_name(os.fsdecode(b"\xff")))
+    with pytest.raises(OSError, match="not UTF-8"):
+        open_bundle(moved)["any"].session()
+
+
+def test_a_variant_never_runs_the_graph_that_replaced_its_own(shipped, loader, model):
+    old = open_bundle(shipped)
+    bundle({"one": loader.compile(model, dims={"batch": 2}), "any": loader.compile(model)}, shipped)
+    assert_runs_like(old["any"].session(), model)
+    with pytest.raises(arena.FormatError, match="was replaced"):
+        old["one"].session()
 
 
 def test_a_bundle_replaces_the_last_and_nothing_else(shipped, loader, model, tmp_path):

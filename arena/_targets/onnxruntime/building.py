@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import errno
 from contextlib import suppress
 
 from onnx import ModelProto
@@ -14,16 +13,14 @@ from arena._targets.onnxruntime import machine, packing, segments
 from arena._targets.onnxruntime.loading import Rejected, load
 from arena._targets.onnxruntime.optimizer import optimize
 from arena._targets.onnxruntime.restoring import Restorer
-from arena._targets.onnxruntime.sessions import runtime
-from arena._targets.onnxruntime.weights import Weights, separate
+from arena._targets.onnxruntime.sessions import check_encoding, runtime
+from arena._targets.onnxruntime.weights import Weights, lift, separate
 from arena._targets.progress import COMPUTING, PREPARING
 from arena.store.entries import Entry
 
 
 def build(job: Job) -> Note:
-    if any("\ud800" <= char <= "\udfff" for char in str(job.entries.folder)):
-        reason = "onnxruntime cannot open a path that is not UTF-8"
-        raise OSError(errno.EILSEQ, reason, str(job.entries.folder))
+    check_encoding(job.entries.folder)
     portable = job.model.proto
     external = separate(job.model)
     if job.with_open_shapes and segments.is_heavy(portable.graph):
@@ -72,6 +69,7 @@ def _optimised(
     fields = {id(tensor): each for tensor, each in packed}  # An id lasts while `packed` does.
     for tensor in filter(place_of, initializers(model)):
         set_external(tensor, fields.get(id(tensor)) or weights.store(tensor))
+    lift(model)
     return model
 
 

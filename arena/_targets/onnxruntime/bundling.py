@@ -17,6 +17,8 @@ from arena._host import mapping
 from arena._host.files import Piece
 from arena._targets import Note
 from arena._targets.onnxruntime import machine, restoring
+from arena._targets.onnxruntime.ops.operators import OLDEST_OPSET
+from arena._targets.onnxruntime.weights import lift
 
 ALIGNMENT = 64
 
@@ -47,29 +49,35 @@ class Layout:
 
 
 def lay_out(ctx: Context, variants: Mapping[str, tuple[Path, Note]]) -> Layout:
-    """Reads the graphs. The pieces are lazy."""
+    """Reads the graphs, and streams the weights once. The pieces are lazy."""
     models: dict[str, ModelProto] = {}
-    notes, blobs, users = {}, dict[_Weight, Blob](), list[tuple[TensorProto, _Weight]]()
+    notes, digests = {}, dict[_Weight, bytes]()
+    blobs, users = dict[bytes, Blob](), list[tuple[TensorProto, bytes]]()
     for name, (path, note) in variants.items():
         own = _graphs(name, path, note)
         for model in own.values():
+            lift(model)
             for tensor in filter(place_of, initializers(model)):
-                users.append((tensor, weight := _weight_of(tensor)))
-                blobs[weight] = restoring.restore(model, tensor, _mapped(ctx, path.parent, weight))
+                weight = _weight_of(tensor)
+                blob = restoring.restore(model, tensor, _mapped(ctx, path.parent, weight))
+                # By content, since a store and a bundle know one weight by different names.
+                digest = digests[weight] = digests.get(weight) or _digest(blob)
+                blobs[digest] = blob
+                users.append((tensor, digest))
         models |= own
         notes[name] = {field: note[field] for field in ("target", "kernels", "adapters", "report")}
         notes[name] |= {"portable": [*own][-1] if len(own) > 1 else None, "bound_to": None}
 
-    stamp = blake3(repr([*map(tuple, blobs)]).encode()).digest(_STAMP_BYTES)
+    stamp = blake3(b"".join(blobs)).digest(_STAMP_BYTES)
     file = f"weights-{stamp[:8].hex()}.bin"
     pieces: list[Piece] = [stamp]
     offsets, end = {}, len(stamp)
-    for weight, blob in blobs.items():
+    for digest, blob in blobs.items():
         pieces += bytes(padding := -end % ALIGNMENT), blob
-        offsets[weight], end = end + padding, end + padding + blob.nbytes
+        offsets[digest], end = end + padding, end + padding + blob.nbytes
     pieces += bytes(padding := -end % ALIGNMENT), stamp
-    for tensor, weight in users:
-        place = {"location": file, "offset": offsets[weight], "length": blobs[weight].nbytes}
+    for tensor, digest in users:
+        place = {"location": file, "offset": offsets[digest], "length": blobs[digest].nbytes}
         set_external(tensor, place)
     for model in models.values():
         _guard(model, file, stamp, end + padding)
@@ -117,11 +125,23 @@ def _mapped(ctx: Context, folder: Path, weight: _Weight) -> Blob:
     return whole[weight.offset : weight.offset + weight.length]
 
 
+def _digest(blob: Blob) -> bytes:
+    hasher = blake3()
+    for chunk in blob.chunks():
+        hasher.update(chunk.data)
+    return hasher.digest()
+
+
 def _guard(model: ModelProto, file: str, stamp: bytes, offset: int) -> None:
     """Add nodes that fail unless the file ends with the stamp, for programs that open no manifest.
 
     The last four bytes, less what they should be, index a list of one.
     """
+    opsets = [each.version for each in model.opset_import if each.domain in ("", "ai.onnx")]
+    if not opsets:
+        model.opset_import.add(domain="", version=OLDEST_OPSET)
+    elif max(opsets) < OLDEST_OPSET:
+        return  # onnxruntime runs a few such models, but no Sub in them.
     graph = model.graph
     found = TensorProto(name=f"{_CHECK}.found", data_type=TensorProto.INT32, dims=[1])
     set_external(found, {"location": file, "offset": offset + len(stamp) - 4, "length": 4})

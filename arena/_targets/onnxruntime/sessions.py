@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import errno
 import functools
+import mmap
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -17,6 +19,7 @@ from arena._targets.onnxruntime.adapters import SessionWithSlots
 
 CPU = "CPUExecutionProvider"
 _RUNS_NO_NODE = "AzureExecutionProvider"  # It is among the available ones of every wheel.
+_NO_COPY = "session.use_external_initializer_file_buffers_directly"
 
 # The settings that are known to leave the optimiser's result alone.
 _RUN_TIME_SETTINGS = (
@@ -68,6 +71,15 @@ class _Options(onnxruntime.SessionOptions):  # type: ignore[misc]
 
     add_external_initializers = add_external_initializers_from_files_in_memory = add_initializer
 
+    def lend(self, file: Path) -> None:
+        """Map a data file for onnxruntime, which follows no link out of a model's folder."""
+        with file.open("rb") as opened:
+            self.lent = mmap.mmap(opened.fileno(), 0, access=mmap.ACCESS_READ)
+        super().add_external_initializers_from_files_in_memory(
+            [file.name], [self.lent], [len(self.lent)]
+        )
+        super().add_session_config_entry(_NO_COPY, "1")
+
     def fits_optimised_graph(self) -> bool:
         is_default = self.graph_optimization_level == GraphOptimizationLevel.ORT_ENABLE_ALL
         return is_default and not (self.steers_optimiser or self.optimized_model_filepath)
@@ -76,6 +88,7 @@ class _Options(onnxruntime.SessionOptions):  # type: ignore[misc]
 def open_variant(
     path: Path, note: Note, providers: Sequence[Any] | None, configure: Configure | None
 ) -> onnxruntime.InferenceSession:
+    check_encoding(path)
     options = _Options()
     if note.get("adapters"):
         options.log_severity_level = 3  # onnxruntime warns of each input that has a default.
@@ -93,10 +106,18 @@ def open_variant(
     # Without the library, another provider gets the matrices through the model's own functions.
     if note["kernels"] == "arena" and others <= {_RUNS_NO_NODE} and not options.has_providers():
         options.register_custom_ops_library(str(ops.library_path()))
+    if "weights" in note and (weights := path.with_name(note["weights"])).is_symlink():
+        options.lend(weights)  # A bundle in the hub's cache is such links.
     kind = SessionWithSlots if note.get("adapters") else onnxruntime.InferenceSession
     session = kind(path, options, providers or None)
+    session._arena_options = options  # With what they lent.
     c_heap.trim()  # onnxruntime packs each of its own matrices once more, to find it by its hash.
     return session
+
+
+def check_encoding(path: Path) -> None:
+    if any("\ud800" <= char <= "\udfff" for char in str(path)):
+        raise OSError(errno.EILSEQ, "onnxruntime cannot open a path that is not UTF-8", str(path))
 
 
 def fits_this_machine(note: Note) -> bool:

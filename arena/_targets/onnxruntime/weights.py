@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -11,7 +12,15 @@ from onnx import ModelProto, TensorProto
 
 from arena import Blob, FormatError
 from arena._graph.io.message import Serialized, Weight, embed
-from arena._graph.protos import Place, external_fields, initializers, place_of, set_external
+from arena._graph.protos import (
+    Place,
+    external_fields,
+    initializers,
+    place_of,
+    rename,
+    set_external,
+    subgraphs,
+)
 from arena._host import recipes
 from arena._targets import Job
 from arena._targets.onnxruntime import packing
@@ -32,6 +41,30 @@ def separate(model: Serialized) -> list[Weight]:
     for weight in external:
         set_external(weight.message, {"location": "", "length": weight.nbytes})
     return external
+
+
+def lift(model: ModelProto) -> None:
+    """Move the subgraphs' external weights to the main graph.
+
+    onnxruntime refuses one in a subgraph once its file has a second name, as after `cp -al`.
+    """
+    main = model.graph
+    taken = {tensor.name for tensor in initializers(model)}
+    names = (name for n in itertools.count() if (name := f"arena.lifted.{n}") not in taken)
+    waiting = [main] if model.ir_version >= 4 else []
+    while waiting:
+        # Operators such as BeamSearch fail when their subgraphs read different outer values.
+        standard = (node for node in waiting.pop().node if not node.domain)
+        for graph in [inner for node in standard for inner in subgraphs(node)]:
+            waiting.append(graph)
+            # So does the fusion of a DequantizeLinear whose operands are outer ones.
+            fused = (node.input for node in graph.node if node.op_type == "DequantizeLinear")
+            staying = {value.name for value in (*graph.input, *graph.output)}.union(*fused)
+            for index, tensor in reversed([*enumerate(graph.initializer)]):
+                if place_of(tensor) and tensor.name not in staying:
+                    rename(graph, {tensor.name: next(names)})
+                    main.initializer.append(tensor)
+                    del graph.initializer[index]
 
 
 class Weights:
