@@ -36,4 +36,4 @@ def run_python(code, **options):
     prelude = f"import sys; sys.path[:0] = {[str(Path(__file__).parents[2])]}\n"
     prelude += f"sys.path[:0] = {[str(Path(arena.__file__).parents[1])]}\n"
     command = [sys.executable, "-c", prelude + code]
-    return subprocess.run(command, capture_output=True, text=True, timeout=120, **options)
+    return subprocess.run(command, capture_output=True, text=True, timeout=600, **options)

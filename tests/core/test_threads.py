@@ -61,7 +61,8 @@ def test_eight_threads_put_speculate_and_collect(tmp_path, options):
 
     def work(me):
         choose, rounds = random.Random(me).choice, 0
-        while time.monotonic() < deadline:
+        # On a busy machine the deadline may pass before a thread has had a turn.
+        while rounds < 10 or time.monotonic() < deadline:
             with ctx.speculate() as checkpoint:
                 array, other = choose(arrays), choose(arrays)
                 blob = ctx.put(array)[::-1] + 1
@@ -77,10 +78,9 @@ def test_eight_threads_put_speculate_and_collect(tmp_path, options):
             if kept[me]:
                 assert np.array_equal(kept[me][0].operands[0], kept[me][1][::-1])
             rounds += 1
-        return rounds
 
     with arena.Context(spill_dir=tmp_path, **options) as ctx, ThreadPoolExecutor(8) as pool:
-        assert sum(pool.map(work, range(8))) > 0
+        list(pool.map(work, range(8)))
         ctx.verify()
         ctx.gc([])
         assert (ctx.stats().live_blobs, ctx.stats().resident_bytes) == (0, 0)

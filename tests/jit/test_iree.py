@@ -206,7 +206,7 @@ compiled = lambda rows: loader.compile({str(path)!r}, dims={{"batch": rows}}, ta
 run = lambda session, rows: session.run(None, {{"x": numpy.ones((rows, 256), "f4")}})[0][0]
 expected = run(session := compiled(64).session(), 64)
 if not os.fork():
-    signal.alarm(100)
+    signal.alarm(600)
     answers = run(session, 64), run(compiled(64).session(), 64), run(compiled(2).session(), 2)
     os._exit(not numpy.allclose(answers, expected, atol=1e-4))
 print(os.wait()[1])

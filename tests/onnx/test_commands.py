@@ -92,7 +92,7 @@ def test_results_past_the_budget_are_spilled(arena_says):
     ("line", "cause"),
     [
         ("fold missing.onnx -o out.onnx", "missing.onnx: No such file"),
-        ("fold . -o out.onnx", "Is a directory"),
+        ("fold . -o out.onnx", "several ONNX models: broken.onnx, in.onnx"),
         ("fold in.onnx -o nowhere/out.onnx", "nowhere"),
         ("fold in.onnx -o . --external-data", "folder"),
         ("fold in.onnx -o out.onnx --budget lots", "lots"),

@@ -143,6 +143,7 @@ def test_many_tensors_need_neither_a_descriptor_nor_a_mapping_each(folder):
         assert all(handle.keep(ctx.put(W)).numpy().any() for handle in handles)
         store.remove("name")
         assert store.gc().freed_blobs == 0
+        del views
         ctx.close()
         return store.gc().freed_blobs
 
