@@ -38,6 +38,7 @@ def merge_program(
         raise
     except ValueError as error:
         raise ValueError(f"{folder}: {error}") from None
+    adapter = adapter.halved() if placement.graph.is_halved else adapter
     _Merger(program.ctx, adapter, placement, scale, memo).run()
 
 

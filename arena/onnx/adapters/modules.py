@@ -83,6 +83,7 @@ class Modules:
             self._add_layer(layer)
         if self._is_genai:
             self._part_attention(ops)
+        self.is_halved = self._is_genai and any(path[-1] == "gate_proj" for path in self.modules)
         self.parameters: dict[Path, list[Read]] = {}
         self._layer_of = {layer.bias: layer for layer in self.layers if layer.bias}
         for read in reads:

@@ -36,7 +36,7 @@ _STARTS_FROM_BASE = (None, True, False, "gaussian", "eva", "orthogonal", "mica",
 _FLOATS = ("float16", "bfloat16", "float32", "float64")
 _WAY_OUT = "Merge it with PEFT's merge_and_unload(), and export the result."
 
-_PREFIX = "base_model.model."
+_PREFIX, _JOINED = "base_model.model.", ".gate_up_proj"
 _MAGNITUDE, _BIAS = "lora_magnitude_vector", "lora_B.bias"
 _PART = re.compile(
     rf"(.+)\.(?:(lora_[AB]\.weight|lora_embedding_[AB]|{_BIAS})|({_MAGNITUDE})(?:\.weight)?)"
@@ -113,6 +113,19 @@ class Adapter(NamedTuple):
         needs += (Need("shift", module, delta.b.shape[:1]) for module, delta in shifted)
         return [*needs, *self.saved]
 
+    def halved(self) -> Adapter:
+        """With a delta for each of the `halves` of a module."""
+        deltas = dict(self.deltas)
+        for module in (module for module in self.deltas if module.endswith(_JOINED)):
+            delta = deltas.pop(module)
+            for index, half in enumerate(halves(delta.need(module))):
+                rows = slice(index * half.shape[0], (index + 1) * half.shape[0])
+                b, magnitude, bias = (
+                    x if x is None else x[rows] for x in (delta.b, delta.magnitude, delta.bias)
+                )
+                deltas[half.name] = delta._replace(b=b, magnitude=magnitude, bias=bias)
+        return self._replace(deltas=deltas)
+
     def check_repeats(self, unplaced: Iterable[Need], placed: Iterable[Need]) -> None:
         """PEFT saves a tied parameter under each of its names, of which a graph keeps one."""
         others = [need for need in placed if need in self.saved]
@@ -123,6 +136,14 @@ class Adapter(NamedTuple):
                     f"the saved tensor {need.name!r} is not in the model, which may be another "
                     "one, or may have been exported without it or with it folded in"
                 )
+
+
+def halves(need: Need) -> list[Need]:
+    """onnxruntime-genai's builder makes two layers of Phi-3's `gate_up_proj`."""
+    if not need.name.endswith(_JOINED) or need.shape[0] % 2:
+        return [need]
+    block, shape = need.name.rpartition(".")[0], (need.shape[0] // 2, *need.shape[1:])
+    return [Need(need.kind, f"{block}.{half}_proj", shape) for half in ("gate", "up")]
 
 
 def wanted_slots(folders: Iterable[StrPath]) -> list[Need]:

@@ -12,7 +12,7 @@ from arena._graph.data import Memo
 from arena._graph.program import Program
 from arena.onnx.adapters.exporters import Path, path_of
 from arena.onnx.adapters.modules import Layer, Module, Modules, lost_its_zero_bias
-from arena.onnx.adapters.peft import Need
+from arena.onnx.adapters.peft import Need, halves
 from arena.onnx.adapters.reads import Read
 from arena.onnx.options import some_of
 
@@ -39,6 +39,8 @@ class Placement:
         if program.is_for_training:
             raise ValueError("the model is made for training, which updates its weights itself")
         self.graph = Modules(program, memo)
+        if self.graph.is_halved:
+            needs = [half for need in needs for half in halves(need)]
         self._is_rooted, self.root = root is not None, path_of((root or "").strip("."))
         self._wrapper = _common_start(layer.path for layer in self.graph.layers if layer.path)
         self._modules = [_module_of(need) for need in needs]
@@ -187,6 +189,8 @@ class Placement:
         if saved.reads and (problem := self.graph.parameter_problem(path)):
             raise ValueError(f"{need.name!r} {problem}")
         module = self.graph.modules.get(path[:-1])
+        if module and module.span:
+            raise ValueError(f"{need.name!r} is joined with other tensors. Use a torch export.")
         if module and path[-1] == "weight":
             self._place_saved_weight(need, path, module, saved)
         elif module and path[-1] == "bias":
@@ -211,8 +215,6 @@ class Placement:
 
     def _place_saved_weight(self, need: Need, path: Path, module: Module, saved: Saved) -> None:
         first = module.calls[0]
-        if module.span:
-            raise ValueError(f"{need.name!r} is joined with other weights. Use a torch export.")
         if problem := self.graph.module_problem(module):
             raise ValueError(f"{need.name!r} {problem}")
         saved.layers = module.calls

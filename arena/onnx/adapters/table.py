@@ -70,6 +70,7 @@ class Table:
     unplaced: list[Need] = dataclasses.field(default_factory=list)
     shared_tables: list[list[int]] = dataclasses.field(default_factory=list)  # Their shapes.
     branches: list[str] = dataclasses.field(default_factory=list)  # The root and its known peers.
+    is_halved: bool = False
 
     def text(self) -> str:
         fields = {"version": _VERSION, **vars(self), "saved": [*self.saved.items()]}
@@ -94,6 +95,7 @@ class Table:
 
         Raises ValueError if it needs a slot that is not here.
         """
+        adapter = adapter.halved() if self.is_halved else adapter
         self._check(adapter)
         feeds: dict[str, Array] = {}
         bases: dict[str, Array] = {}

@@ -3,6 +3,9 @@
 import copy
 import functools
 import json
+import runpy
+import shutil
+import sys
 
 import numpy as np
 import onnx
@@ -77,7 +80,7 @@ def assert_both_ways_agree(ctx, loader, path, feeds, expected, root=None):
     folders = [*filter(None, expected)]
     variant = loader.compile(path, adapters=folders, adapter_root=root)
     session = variant.session()
-    (plain,) = session.run(None, feeds)
+    plain = session.run(None, feeds)[0]
     assert distance(plain, expected[None]) < 1e-4
     for folder in folders:
         assert distance(plain, expected[folder]) > 0.01
@@ -164,6 +167,34 @@ def test_a_block_with_two_paths_is_adapted_under_both_or_refused(ctx, tmp_path, 
     else:
         with pytest.raises(ValueError, match=r"same module as '1\.proj'.*dynamo=False"):
             loader.compile(path, adapter=folder, **options)
+
+
+def test_the_builders_halves_of_one_layer_take_its_delta(ctx, tmp_path, loader, monkeypatch):
+    """onnxruntime-genai parts Phi-3's `gate_up_proj`."""
+    import torch
+    import transformers
+    from huggingface_hub import hf_hub_download
+
+    torch.manual_seed(0)
+    sizes = SIZES | {"hidden_size": 64, "intermediate_size": 40, "pad_token_id": 0}
+    config = transformers.AutoConfig.for_model("phi3", **sizes, initializer_range=0.1)
+    model = transformers.AutoModelForCausalLM.from_config(config).eval()
+    model.save_pretrained(source := tmp_path / "checkpoint")
+    for name in "tokenizer.json", "tokenizer_config.json":
+        shutil.copyfile(hf_hub_download(models.LLM, name), source / name)
+    arguments = "-i", source, "-o", tmp_path, "-c", tmp_path / "cache", "-p", "fp32", "-e", "cpu"
+    extra = "--extra_options", "hf_token=false", "prune_lm_head=true"
+    monkeypatch.setattr(sys, "argv", ["builder", *map(str, arguments), *extra])
+    runpy.run_module("onnxruntime_genai.models.builder", run_name="__main__")
+
+    ids, past = torch.randint(96, (1, 5)), np.zeros((1, 2, 0, 32), "f4")
+    feeds = {"input_ids": ids.numpy(), "attention_mask": np.ones((1, 5), "i8")}
+    feeds |= {f"past_key_values.0.{kind}": past for kind in ("key", "value")}
+    expected = {None: logits(model, ids)[:, -1:]}
+    for setting in "use_dora", "lora_bias":
+        adapted = trained(model, tmp_path / setting, target_modules="all-linear", **{setting: True})
+        expected[tmp_path / setting] = logits(adapted, ids)[:, -1:]
+    assert_both_ways_agree(ctx, loader, tmp_path / "model.onnx", feeds, expected)
 
 
 def test_adapters_of_each_precision_merge_in_turn(ctx, tmp_path):
