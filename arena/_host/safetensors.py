@@ -3,6 +3,7 @@
 The `safetensors` library gives no offsets to map, so the header is read here.
 """
 
+import functools
 import io
 import json
 import math
@@ -59,12 +60,19 @@ def load_safetensors(ctx: Context, path: StrPath) -> dict[str, Blob]:
 
 def arrays_in(content: bytes, path: StrPath) -> dict[str, NDArray[Any]]:
     """Views of the tensors of a file that has been read: far sooner than mapping each of many."""
+    data = 8 + int.from_bytes(content[:8], "little")
     try:
-        entries = _entries(_read_header(file := io.BytesIO(content), len(content)))
-        _check_ranges(entries, len(content) - (data := file.tell()))
+        entries = _checked_entries(content[:data], len(content))
     except FormatError as error:
         raise FormatError(f"{os.fspath(path)}: {error}") from None
     return {x.name: np.ndarray(x.shape, x.dtype, content, data + x.start) for x in entries}
+
+
+@functools.lru_cache(maxsize=4)  # Adapters that were trained alike have the same header.
+def _checked_entries(header: bytes, file_size: int) -> "list[_Entry]":
+    entries = _entries(_read_header(io.BytesIO(header), file_size))
+    _check_ranges(entries, file_size - len(header))
+    return entries
 
 
 def files_of(path: StrPath) -> list[StrPath]:

@@ -92,11 +92,9 @@ class Slots:
 
     def _convert(self, source: _Source, target: BinaryIO) -> None:
         tensors = arrays_in(source.tensors, source.files[1])
-        adapter, base = (
-            parse_adapter(source.files, source.config, tensors),
-            BaseWeights(self._portable),
-        )
-        adapter_file.write(self._table.feeds(adapter, source.scale, base.columns), target)
+        adapter = parse_adapter(source.files, source.config, tensors)
+        feeds = self._table.feeds(adapter, source.scale, BaseWeights(self._portable).columns)
+        adapter_file.write(feeds, self._table.most_feeds, target)
 
     @functools.cached_property
     def _table(self) -> Table:

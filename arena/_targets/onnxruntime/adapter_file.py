@@ -13,7 +13,7 @@ itself to its target, and a vector or string begins with its length.
 from __future__ import annotations
 
 import struct
-from collections.abc import Mapping
+from collections.abc import Iterable
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -29,31 +29,30 @@ _ALIGNMENT = 64
 _LARGEST = 2**31 - 1
 
 
-def write(tensors: Mapping[str, NDArray[Any]], file: BinaryIO) -> None:
-    """The tensors must be contiguous. Raises ValueError if they are too large for the format."""
-    names = [name.encode() for name in tensors]
-    places, end = [], _LIST + 4 + 4 * len(names)
-    for name, tensor in zip(names, tensors.values(), strict=True):
-        table = _aligned(end, 8)
-        text = table + _TABLE.size + 4 + 8 * tensor.ndim
-        data = _aligned(text + 4 + len(name) + 1 + 4, _ALIGNMENT) - 4
-        places.append((table, text, data))
-        end = data + 4 + tensor.nbytes
-    if end > _LARGEST:
-        raise ValueError("onnxruntime takes no adapter of 2 GiB or more at run time: merge it")
+def write(tensors: Iterable[tuple[str, NDArray[Any]]], most: int, file: BinaryIO) -> None:
+    """Write up to `most` contiguous tensors as they come, so that each may reuse the last's memory.
 
+    Raises ValueError if they are too large for the format.
+    """
     file.write(struct.pack("<i4s6H", _ROOT, b"TORT", 12, _TABLE.size, 4, 8, 12, 16))
     file.write(_TABLE.pack(_ROOT - _VTABLE, _FORMAT_VERSION, 0, 0, 4))
-    references = (place[0] - (_LIST + 4 + 4 * index) for index, place in enumerate(places))
-    file.write(struct.pack(f"<{len(names) + 1}i", len(names), *references))
-    end = _LIST + 4 + 4 * len(names)
-    for name, tensor, (table, text, data) in zip(names, tensors.values(), places, strict=True):
-        fields = text - (table + 4), 12, TYPE_CODES[tensor.dtype], data - (table + 16)
+    end = _LIST + file.write(bytes(4 + 4 * most))
+    references: list[int] = []
+    for name, tensor in tensors:
+        label, table = name.encode(), _aligned(end, 8)
+        text = table + _TABLE.size + 4 + 8 * tensor.ndim
+        data = _aligned(text + 4 + len(label) + 1 + 4, _ALIGNMENT) - 4
         layout = f"<{table - end}x5i i{tensor.ndim}q i{data - text - 4}s i"
-        parts = *fields, tensor.ndim, *tensor.shape, len(name), name, tensor.nbytes
+        if (end := data + 4 + tensor.nbytes) > _LARGEST:
+            raise ValueError("onnxruntime takes no adapter of 2 GiB or more at run time: merge it")
+        fields = text - (table + 4), 12, TYPE_CODES[tensor.dtype], data - (table + 16)
+        parts = *fields, tensor.ndim, *tensor.shape, len(label), label, tensor.nbytes
         file.write(struct.pack(layout, table - _VTABLE, *parts))
         file.write(tensor.data)
-        end = data + 4 + tensor.nbytes
+        references.append(table - (_LIST + 4 + 4 * len(references)))
+    assert len(references) <= most
+    file.seek(_LIST)
+    file.write(struct.pack(f"<{len(references) + 1}i", len(references), *references))
 
 
 def _aligned(offset: int, alignment: int) -> int:

@@ -36,7 +36,7 @@ _MESSAGES: dict[str, dict[str, tuple[int, str]]] = {
         "op_type": (4, "string"),
         "attribute": (5, "*Attribute"),
     },
-    "Attribute": {"g": (6, "Graph")},
+    "Attribute": {"name": (1, "string"), "i": (3, "int64"), "g": (6, "Graph")},
     "Tensor": {"name": (8, "string")},
     "Named": {},
     "Value": {"name": (1, "string"), "type": (2, "Type")},
@@ -64,7 +64,8 @@ class BaseWeights:
             (filters,) = self._session(graph.cut({}, y)).run(None, {})
             yield filters.reshape(slot.outputs, -1)
             return
-        session = self._session(graph.cut({x: "int64" if slot.kind == "table" else slot.dtype}, y))
+        dtype = "int64" if slot.kind == "table" else graph.cast_to(x) or slot.dtype
+        session = self._session(graph.cut({x: dtype}, y))
         step = max(1, _BLOCK // max(slot.outputs, 1 if slot.kind == "table" else count))
         for start in range(0, count, step):
             stop = min(count, start + step)
@@ -72,7 +73,7 @@ class BaseWeights:
                 yield session.run(None, {x: np.arange(start, stop)})[0].T
             else:
                 # The last row is all zeros, and gives the bias if the product's node adds one.
-                units = np.eye(stop - start + 1, count, start, slot.dtype)
+                units = np.eye(stop - start + 1, count, start, dtype)
                 units[-1] = 0
                 (rows,) = session.run(None, {x: units})
                 yield (rows[:-1] - rows[-1]).T
@@ -114,6 +115,14 @@ class _Graph:
                 base = self._producers.get(base.input[0])
             if base is not None and (x := self._nearest(base, inputs)):
                 yield x, base.input[1] if slot.kind == "conv" else base.output[0]
+
+    def cast_to(self, name: str) -> str | None:
+        """The type that a Cast gave a value: arena's kernels get float16 operands as float32."""
+        node = self._producers.get(name)
+        if node is None or node.op_type != "Cast":
+            return None
+        code = next(attribute.i for attribute in node.attribute if attribute.name == "to")
+        return next(dtype.name for dtype, own in TYPE_CODES.items() if own == code)
 
     def _users(self, name: str) -> Iterator[Any]:
         """The nodes that compute with a value, which may be turned or widened for them."""

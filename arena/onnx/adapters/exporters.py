@@ -90,13 +90,15 @@ class ScriptScopes:
     def paths(self, scope: Path, named: Iterable[Path]) -> list[Path]:
         """The module of a node that reads parameters of the `named` modules.
 
-        There are two answers where the start that all known scopes lack may or may not be its own.
+        There are two answers where the start that all known scopes lack may or may not be its own,
+        and where a scope `model` may be either part of `model.model`, as in a wrapped OPT.
         """
         if fitting := [module for module in named if _aligned(scope, module)]:
             return [max(fitting, key=lambda module: len("".join(module)))]  # `fc_1` before `fc`.
         for length in range(len(scope), 0, -1):
-            if scope[:length] in self._paths:
-                return [self._paths[scope[:length]] + scope[length:]]
+            if known := self._paths.get(scope[:length]):
+                is_unsure = known[-2:-1] == known[-1:] != scope[:length][-2:-1]
+                return [start + scope[length:] for start in (known, known[:-1])[: 1 + is_unsure]]
         return [self._lost + scope, scope] if scope and self._lost else [scope]
 
 

@@ -256,8 +256,10 @@ def _module_pattern(pattern: str) -> re.Pattern[str]:
 
 
 def _setting_for(module: str, patterns: dict[str, float], default: float) -> float:
-    fitting = (n for pattern, n in patterns.items() if _module_pattern(pattern).fullmatch(module))
-    return next(fitting, default)
+    for pattern, number in patterns.items():
+        if _module_pattern(pattern).fullmatch(module):
+            return number
+    return default
 
 
 def _loaded_by_peft(tensors: dict[str, Tensor], config: dict[str, Any]) -> dict[str, Tensor]:

@@ -8,7 +8,7 @@ from __future__ import annotations
 import dataclasses
 import json
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -90,41 +90,41 @@ class Table:
             fields[name] = [*map(_need, fields[name])]
         return cls(**fields)
 
-    def feeds(self, adapter: Adapter, scale: float, base: BaseColumns) -> dict[str, Array]:
+    @property
+    def most_feeds(self) -> int:
+        return 4 * len(self.slots) + sum(len(each.inputs) for each in self.saved.values())
+
+    def feeds(
+        self, adapter: Adapter, scale: float, base: BaseColumns
+    ) -> Iterator[tuple[str, Array]]:
         """The inputs that apply an adapter, whose tensors are arrays. Only DoRA asks for `base`.
 
         Raises ValueError if it needs a slot that is not here.
         """
         adapter = adapter.halved() if self.is_halved else adapter
         self._check(adapter)
-        feeds: dict[str, Array] = {}
         bases: dict[str, Array] = {}
-        with np.errstate(all="ignore"):
-            for need, tensor in adapter.saved.items():
-                inputs, slots = self.saved.get(need) or ([], {})
-                for name, dtype, takes in inputs:
-                    given = {"tensor": tensor, "transpose": tensor.T, "zero": np.zeros(1)}[takes]
-                    feeds[name] = np.asarray(given, dtype, "C")
-                for name, (is_turned, is_tied) in slots.items():
-                    if not (is_tied and name in bases):
-                        bases[name] = tensor.T if is_turned else tensor
+        for need, tensor in adapter.saved.items():
+            inputs, slots = self.saved.get(need) or ([], {})
+            for name, dtype, takes in dict.fromkeys(inputs):
+                given = {"tensor": tensor, "transpose": tensor.T, "zero": np.zeros(1)}[takes]
+                with np.errstate(all="ignore"):
+                    feed = _feed(adapter, name, given, dtype)
+                yield feed
+            for name, (is_turned, is_tied) in slots.items():
+                if not (is_tied and name in bases):
+                    bases[name] = tensor.T if is_turned else tensor
 
-            def columns(slot: Slot) -> Iterable[Array]:
-                saved = bases.get(slot.name)
-                return base(slot) if saved is None else [saved.reshape(slot.outputs, -1)]
+        def columns(slot: Slot) -> Iterable[Array]:
+            saved = bases.get(slot.name)
+            return base(slot) if saved is None else [saved.reshape(slot.outputs, -1)]
 
-            for slot in self.slots:
-                if not adapter.deltas.keys().isdisjoint(slot.spans):
-                    for part, array in _filled(slot, adapter.deltas, scale, columns).items():
-                        feeds[slot.input(part)] = np.ascontiguousarray(array, slot.dtype)
-        for name, array in feeds.items():
-            # The sum of squares is a far quicker test, which only a huge value fails wrongly.
-            if not (math.isfinite(np.vdot(array, array)) or np.isfinite(array).all()):
-                raise FormatError(
-                    f"{adapter.folder}: {name!r} would have NaN or infinity in {array.dtype}. "
-                    "Its training may have diverged: use an earlier checkpoint."
-                )
-        return feeds
+        for slot in self.slots:
+            if not adapter.deltas.keys().isdisjoint(slot.spans):
+                with np.errstate(all="ignore"):
+                    parts = _filled(slot, adapter.deltas, scale, columns).items()
+                    feeds = [_feed(adapter, slot.input(part), x, slot.dtype) for part, x in parts]
+                yield from feeds
 
     def _check(self, adapter: Adapter) -> None:
         known = {*self.deltas, *self.saved, *self.unused, *self.unplaced}
@@ -167,6 +167,17 @@ def _is_under(need: Need, root: str) -> bool:
 def _need(fields: list[Any]) -> Need:
     kind, name, shape = fields
     return Need(kind, name, tuple(shape))
+
+
+def _feed(adapter: Adapter, name: str, given: Array, dtype: str) -> tuple[str, Array]:
+    array = np.asarray(given, dtype, "C")
+    # The sum of squares is a far quicker test, which only a huge value fails wrongly.
+    if not (math.isfinite(np.vdot(array, array)) or np.isfinite(array).all()):
+        raise FormatError(
+            f"{adapter.folder}: {name!r} would have NaN or infinity in {array.dtype}. "
+            "Its training may have diverged: use an earlier checkpoint."
+        )
+    return name, array
 
 
 def _filled(

@@ -228,6 +228,10 @@ def test_a_root_spares_a_module_that_the_export_never_calls(ctx, load, folder):
     write_adapter(folder, {f"decoder.{x}": (64, 64) for x in ("own.k", "other.k")})
     with refused(ctx, model, ValueError, "'decoder.other.k' has no weight"):
         merge_adapter(model, folder, root="decoder")
+    model = load(layers(modules=("own.k", "cross.q", "cross.k.inner"), seeds=(0, 1, 2)))
+    write_adapter(folder, {f"decoder.{x}": (64, 64) for x in ("own.k", "cross.k")})
+    with refused(ctx, model, ValueError, "'decoder.cross.k' has no weight"):
+        merge_adapter(model, folder, root="decoder")
 
 
 def test_a_root_does_not_hide_a_saved_table_that_may_be_tied_to_it(ctx, load, folder):

@@ -21,6 +21,7 @@ pytestmark = [pytest.mark.ci, pytest.mark.filterwarnings("ignore")]
 SIZES = {"vocab_size": 96, "hidden_size": 32, "num_attention_heads": 2, "intermediate_size": 48}
 SIZES |= {"num_hidden_layers": 1, "tie_word_embeddings": True, "use_cache": False}
 HEADS = {"llama": "CausalLM", "gpt2": "CausalLM", "bert": "SequenceClassification"}
+HEADS["opt"] = "CausalLM"
 
 PATTERNS = {"rank_pattern": {"v_proj": 2, r"layers\.0.*up_proj": 6}, "alpha_pattern": {"o_proj": 3}}
 ADAPTERS = {
@@ -36,6 +37,10 @@ ADAPTERS = {
         {"target_modules": ["c_attn", "c_proj", "wte"], "bias": "all"},
         {"target_modules": ["c_attn", "c_proj"], "use_dora": True, "bias": "lora_only"},
         {"target_modules": ["c_fc"], "modules_to_save": ["attn"]},
+    ],
+    "opt": [
+        {"target_modules": ["q_proj", "lm_head"]},
+        {"target_modules": ["v_proj"], "modules_to_save": ["lm_head"]},
     ],
     "bert": [
         {"target_modules": ["query", "value"], "task_type": "SEQ_CLS"},
@@ -105,6 +110,7 @@ def loader(tmp_path):
         ("llama", "dynamo-folded"),
         ("gpt2", "script-folded"),
         ("gpt2", "dynamo"),
+        ("opt", "script-folded"),
         ("bert", "script-defaults"),
         ("bert", "dynamo-folded"),
     ],
