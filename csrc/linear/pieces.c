@@ -83,8 +83,8 @@ static void complete_tile(const Piece *piece, void (*multiply)(const Tile *), co
         low_rank.x_pitch = linear->rank, low_rank.adds = true, low_rank.ahead.count = 0;
         job->steps->multiply(&low_rank);
     }
-    job->steps->finish(
-        &(Results){tile->sums, piece->factors, piece->bias, tile->rows, piece->columns, y, y_pitch});
+    job->steps->finish(&(Results){tile->sums, piece->factors, piece->bias, tile->rows,
+                                  piece->columns, y, y_pitch});
 }
 
 static void unpack(const Piece *piece, const Tile *tile, float *to) {

@@ -63,6 +63,8 @@ def _may_widen(op: Op) -> bool:
         return False
     if any(value.dtype is None for value in (*op.reads, *op.results)):
         return False
+    if op.result.is_captured:  # onnxruntime loses such a value if two casts come to meet.
+        return False
     return not any(
         value.is_output or not (value.producer or value.is_small or len(value.shape or ()) == 1)
         for value in _halves(op)
