@@ -60,7 +60,7 @@ def _lines(matrix: arena.Blob) -> arena.Blob:
 
 def _middle(length: int, most: int) -> slice:
     start = max(0, length - most) // 2
-    return slice(start, start + most)
+    return slice(start, length - start)
 
 
 def _judge(*parts: Array, out: Array, widths: tuple[int, ...]) -> None:
@@ -143,6 +143,13 @@ def _has_one_peak(lines: Array) -> Array:
     return np.asarray(is_right & lines.all(axis=1))
 
 
+def _is_mirrored(lines: Array) -> Array:
+    """As filters of linear phase are, and the points of a grid."""
+    near = 1e-4 * np.abs(lines).max(axis=1, initial=0)
+    apart = [np.abs(lines - sign * lines[:, ::-1]).max(axis=1, initial=0) for sign in (1, -1)]
+    return np.asarray((np.minimum(*apart) <= near) & (lines.shape[1] >= 2 * _SHORTEST))
+
+
 def _repeats(lines: Array) -> Array:
     """Whether most values of each line come again at some fixed distance."""
     lines = lines[:, _middle(lines.shape[1], _STRETCH)]
@@ -167,6 +174,12 @@ def _follows_a_recurrence(lines: Array) -> Array:
     return np.asarray(is_dense & (unexplained < _NOISE * np.linalg.norm(windows[..., -1], axis=1)))
 
 
+def _is_smooth(lines: Array) -> Array:
+    """In a short type, a slow wave stands out from its rounding only in long strides."""
+    strides = lines[:, :: max(1, lines.shape[1] // _STRETCH)]
+    return np.asarray(_follows_a_recurrence(lines) | _follows_a_recurrence(strides))
+
+
 _PATTERNS: dict[str, Callable[[_Sample], bool]] = {
     "it is sparse or banded": _is_sparse,
     "it holds only two values, or whole numbers": _is_a_code,
@@ -176,6 +189,7 @@ _PATTERNS: dict[str, Callable[[_Sample], bool]] = {
     "its rows or columns are sorted": lambda sample: sample.either_way(_is_sorted),
     "its rows or columns fall away from one peak": lambda sample: sample.either_way(_has_one_peak),
     "its rows or columns repeat themselves": lambda sample: sample.either_way(_repeats),
-    "it holds waves or smooth curves": lambda sample: sample.either_way(_follows_a_recurrence),
+    "it holds waves or smooth curves": lambda sample: sample.either_way(_is_smooth),
+    "its rows or columns are mirrored": lambda sample: sample.either_way(_is_mirrored),
 }
-_JUDGE = Blockwise("quantize.pattern", 1, _judge, exact=False)
+_JUDGE = Blockwise("quantize.pattern", 2, _judge, exact=False)

@@ -57,6 +57,12 @@ def plane_rotations(count):
     return np.block([[cos, -sin], [sin, cos]])
 
 
+def gabor(angle, frequency):
+    x, y = (each - 7.5 for each in grid(16, 16))
+    wave = np.cos(frequency * (x * np.cos(angle) + y * np.sin(angle)))
+    return (np.exp(-(x**2 + y**2) / 30) * wave).ravel()
+
+
 def hadamard(order):
     return np.kron(hadamard(order - 1), [[1, 1], [1, -1]]) if order else np.ones((1, 1))
 
@@ -92,6 +98,9 @@ FIXED = {
     "long rotary": np.sin(angles(np.arange(20000), 16)),
     "sinusoids": sinusoids(np.arange(50), 128),
     "sinusoids of patches": np.hstack([sinusoids(at, 32) for at in np.divmod(np.arange(196), 14)]),
+    "time steps": np.hstack([wave(angles(np.arange(1000), 160)) for wave in (np.sin, np.cos)]),
+    "gabor filters": np.stack([gabor(turn / 3, k / 2) for turn in range(8) for k in range(1, 5)]),
+    "points of a grid": np.stack(np.unravel_index(np.arange(5**6), [5] * 6), 1) / 2 - 1,
     "window": np.diag(np.hanning(64)),
     "windows": np.stack([np.kaiser(128, beta) for beta in range(1, 9)]),
     "gamma curves": np.linspace(0, 1, 256)[:, None] ** np.linspace(0.4, 2.4, 16),
