@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from arena import Blob, Context
-from arena._graph.data import Memo, read
+from arena._graph.data import SMALL, Memo, read
 from arena._graph.io.message import Serialized
 from arena._host import matrices
 from arena._host.files import Progress
@@ -62,7 +62,11 @@ class StoredCalibration:
         return Calibration(choices, note["error"], self._identify)
 
     def _identify(self, weight: Weight) -> str:
-        return self.keys.blob_key(weight.rows).hex()
+        """A small weight may be an array in one copy of the model, and mapped in another."""
+        rows = weight.rows
+        if rows.size <= SMALL:
+            return f"{rows.dtype} {rows.shape} {content_digest(rows).hex()}"
+        return self.keys.blob_key(rows).hex()
 
     def _calibrate(self, claim: Claim, progress: Progress) -> dict[str, Any]:
         kernels = Kernels(self.target.lower, _register) if self.settings.arena_kernels else None

@@ -83,6 +83,32 @@ def test_samples_need_not_have_an_input_that_is_fixed(loader, tmp_path):
     assert loader.compile(path, samples=[f | {"gain": 1} for f in samples], **options).cached
 
 
+@pytest.mark.parametrize("width", [12, 32, 64])
+def test_small_weights_find_their_calibration(loader, tmp_path, kernels, width):
+    proto, (feed,) = residual([0.5] * 3, width), realistic(0, 1, width=width)
+    path = write(proto, tmp_path / "small.onnx")
+    variant = loader.compile(path, bits=4, samples=[feed], kernels=kernels)
+    (found,), (exact,) = variant.session().run(None, feed), outputs(proto, feed)
+    error = np.linalg.norm(found - exact) / np.linalg.norm(exact)
+    assert variant.report.error == pytest.approx(error, rel=1e-3)
+    assert [weight.bits for weight in variant.report.weights] == [4, 4, 8]
+
+
+def test_a_weight_that_only_fixed_shapes_make_is_not_rounded_unmeasured(loader, tmp_path, kernels):
+    proto = parsed(
+        """(float[n, 64] x) => (float[n, 64] y) {
+        rows = Shape <end = 1> (x) count = Cast <to = 1> (rows) mean = Div(w0, count)
+        a = MatMul(x, mean) b = MatMul(a, w1) y = MatMul(b, w2) }""",
+        **matrices(3),
+    )
+    path, samples = write(proto, tmp_path / "mean.onnx"), realistic(0, 1)
+    variant = loader.compile(path, bits=4, samples=samples, dims={"n": 32}, kernels=kernels)
+    (found,), (exact,) = variant.session().run(None, samples[0]), outputs(proto, samples[0])
+    error = np.linalg.norm(found - exact) / np.linalg.norm(exact)
+    assert variant.report.error == pytest.approx(error, rel=1e-3)
+    assert "not measured" in variant.report.weights[0].detail
+
+
 @pytest.mark.parametrize("option", [{"samples": SAMPLES}, {"tolerance": 0.1}, {"skip": ["w0"]}])
 def test_the_options_need_bits(loader, model, option):
     with pytest.raises(ValueError, match="bits"):

@@ -14,7 +14,7 @@ import onnx
 from onnx import GraphProto, NodeProto, TensorProto, TypeProto, helper
 
 import arena
-from arena._graph.data import Array
+from arena._graph.data import Array, is_float, type_of
 from arena._graph.io.message import Serialized
 from arena._graph.protos import reads
 from arena._host import one_node
@@ -47,7 +47,7 @@ class Observer:
         """The first operand of a node that it wants."""
 
     def output(self, run: Run, index: int, array: Array) -> None:
-        """An output of the model that is a tensor."""
+        """An output of the model that has floats. Those of a sequence or a map come in a row."""
 
     def passed(self, nodes: Sequence[NodeProto]) -> None:
         """No further run will reach these nodes."""
@@ -163,7 +163,7 @@ class _Stages:
             self._types[name] = self._types[alias]
             for run in runs:
                 run.values[name] = run.values.pop(alias)
-                if name in outputs and isinstance(array := _fed(run.values[name]), np.ndarray):
+                if name in outputs and (array := _floats(_fed(run.values[name]))) is not None:
                     self._observer.output(run, outputs[name], array)
 
     def _run_part(
@@ -203,8 +203,8 @@ class _Stages:
                     observer.operand(node, feed[node.input[0]])
             for name in wanted:
                 is_tensor = isinstance(feed[name], np.ndarray) and feed[name].dtype != object
-                if name in outputs and is_tensor:
-                    observer.output(run, outputs[name], feed[name])
+                if name in outputs and (array := _floats(feed[name])) is not None:
+                    observer.output(run, outputs[name], array)
                 if name in needed:
                     run.values[name] = self._ctx.put(feed[name]) if is_tensor else feed[name]
             del results  # Before the next run makes its own.
@@ -259,6 +259,15 @@ def _reads(nodes: Iterable[NodeProto]) -> list[str]:
 
 def _fed(value: Any) -> Any:
     return value.numpy() if isinstance(value, arena.Blob) else value
+
+
+def _floats(value: Any) -> Array | None:
+    if isinstance(value, dict):
+        value = np.array([*value.values()])
+    elif isinstance(value, list):
+        parts = [part.ravel() for part in map(_floats, value) if part is not None]
+        value = np.concatenate(parts) if parts else np.empty(0, np.float32)
+    return value if isinstance(value, np.ndarray) and is_float(type_of(value.dtype)) else None
 
 
 def _parsed(text: str) -> TypeProto:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import arena
-from arena._graph.data import Array, Memo, Type, is_float, pieces, read, type_of
+from arena._graph.data import Array, Memo, Type, pieces, read
 from arena._graph.from_proto import read_source
 from arena._graph.io.message import Serialized, walk
 from arena._graph.io.reading import Source
@@ -113,10 +113,6 @@ class _CopiedSource(Source):
             if weight := weights.get(id(old)):
                 blob = self.blob(Type(new.data_type), tuple(new.dims), weight.data)
                 self._weights[id(new)] = weight._replace(message=new, data=blob)
-
-
-def is_measured(output: Array) -> bool:
-    return is_float(type_of(output.dtype))
 
 
 class Comparison(Observer):

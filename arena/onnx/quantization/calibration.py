@@ -25,7 +25,7 @@ from arena.onnx.quantization._scratch import Place, Scratch
 from arena.onnx.quantization._selection import Weight, feeds_for, nearest, weights_of
 from arena.onnx.quantization._settings import Settings
 from arena.onnx.quantization._stages import Observer, Run, run_in_stages
-from arena.onnx.quantization._trials import Comparison, Copies, Kernels, Operand, is_measured
+from arena.onnx.quantization._trials import Comparison, Copies, Kernels, Operand
 
 __all__ = ["Calibration", "Choice", "Kernels", "Rounded", "Weight", "calibrate"]
 
@@ -176,7 +176,7 @@ class _Search:
         if error > tolerance:
             raise ValueError(
                 f"tolerance={tolerance:g} cannot be met: even with all weights as floats, the "
-                f"outputs differ by {error:.3g} from one run to another. Raise the tolerance."
+                f"outputs differ by {error:.3g}. Raise the tolerance."
             )
         return upgrades[:holds], error
 
@@ -192,6 +192,9 @@ class _Search:
     def _measure(self, plan: _Plan, progress: Callable[[float], None]) -> float:
         """One trial. onnxruntime's kernels compute what floats of the same values would."""
         comparison, kernels = Comparison(self._expected), self._kernels
+        has_random = self._copies.program.main.has_random
+        if not (plan or kernels or has_random):
+            return 0.0  # It is the model itself. In float16, parts that are cut otherwise differ.
         with self._ctx.speculate():
             if kernels:
                 model = self._copies.with_codes(plan, kernels)
@@ -200,7 +203,7 @@ class _Search:
                 model, _ = self._copies.with_floats(rows)
             configure = kernels.configure if kernels else None
             # Sessions of one process start from the same seed, which would hide random nodes.
-            runs = [Run(-1, self._feeds[0])] * self._copies.program.main.has_random + self._runs()
+            runs = [Run(-1, self._feeds[0])] * has_random + self._runs()
             run_in_stages(self._ctx, model, runs, comparison, progress, configure)
         return comparison.error
 
@@ -251,8 +254,7 @@ class _Compensator(Observer):
         self._grams[weight].add(array.T if is_transposed else array.reshape(-1, width))
 
     def output(self, run: Run, index: int, array: Array) -> None:
-        if is_measured(array):
-            self.outputs[run.sample, index] = self._outputs_file.append(array)
+        self.outputs[run.sample, index] = self._outputs_file.append(array)
 
     def passed(self, nodes: Sequence[NodeProto]) -> None:
         for node in filter(self.wants_operand, nodes):

@@ -32,6 +32,7 @@ Calibrator: TypeAlias = "Callable[[Progress], Calibration]"
 """Finds or makes the calibration of the model that is being quantised, or of one like it."""
 
 _STEPS = 1000  # Of progress.
+_NOT_MEASURED = "it was not measured: the model with open shapes and no slots has no such weight"
 _log = logging.getLogger("arena")
 
 
@@ -91,7 +92,7 @@ def quantize_program(
         choices = calibration.choices_for(weights) if calibration else [None] * len(weights)
         for done, (weight, choice) in enumerate(zip(weights, choices, strict=True)):
             change.progress(first + (_STEPS - first) * done // len(weights), _STEPS)
-            outcome, rounded = _round(weight, choice, settings, memo)
+            outcome, rounded = _round(weight, choice, settings, memo, report.error is not None)
             report.weights.append(outcome)
             if rounded:
                 plan[weight] = rounded
@@ -116,12 +117,12 @@ def _calibrating(
 
 
 def _round(
-    weight: Weight, choice: Choice | None, settings: Settings, memo: Memo
+    weight: Weight, choice: Choice | None, settings: Settings, memo: Memo, is_measured: bool
 ) -> tuple[Outcome, Rounded | None]:
     if choice is None or weight.reason_to_leave:
         outcome, rounded = nearest(weight, settings, memo)
-        if rounded and settings.tolerance is not None:  # Only fixed shapes made it a constant.
-            return Outcome(weight.name, None, None, "it was not measured"), None
+        if rounded and is_measured:  # Rounding it would make the report's error false.
+            return Outcome(weight.name, None, None, _NOT_MEASURED), None
         return outcome, rounded
     bits, detail, rounded = choice
     if bits and not rounded:

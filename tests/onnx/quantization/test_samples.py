@@ -50,11 +50,17 @@ def realistic(seed, count=4, rows=32, width=WIDTH):
     return [{"x": (x + random.standard_normal(x.shape) / 20).astype("f4")} for x in drawn]
 
 
+def numbers(output):
+    if isinstance(output, list):
+        return np.concatenate([*map(numbers, output)])
+    return np.ravel([*output.values()] if isinstance(output, dict) else output).astype("f8")
+
+
 def error_of(model, proto, feeds):
     found, expected = ([outputs(each, feed) for feed in feeds] for each in (model, proto))
     errors = []
     for pair in zip(zip(*found, strict=True), zip(*expected, strict=True), strict=True):
-        ours, exact = (np.concatenate([x.astype("f8").ravel() for x in each]) for each in pair)
+        ours, exact = (numbers([*each]) for each in pair)
         errors.append(np.linalg.norm(ours - exact) / np.linalg.norm(exact))
     return max(errors)
 
@@ -162,6 +168,32 @@ def test_weights_in_functions_and_constants_are_held_to_the_tolerance(quantized)
     model, report = quantized(weights_everywhere(), samples=[X], tolerance=0.03)
     assert report.error == pytest.approx(error_of(model, weights_everywhere(), [X]), rel=1e-3)
     assert 0 < report.error <= 0.03
+
+
+@pytest.mark.parametrize(
+    "kind, step",
+    [
+        ("seq(float[n, 64])", "SequenceConstruct(b, a)"),
+        ("seq(map(int64, float))", f"ai.onnx.ml.ZipMap <classlabels_int64s = {[*range(64)]}> (b)"),
+    ],
+    ids=["sequence", "maps"],
+)
+def test_floats_in_a_sequence_are_held_to_the_tolerance(quantized, kind, step):
+    steps = f"a = MatMul(x, w0) b = MatMul(a, w1) y = {step} z = Neg(x)"
+    proto = parsed(f"(float[n, 64] x) => ({kind} y, float[n, 64] z) {{ {steps} }}", **matrices(2))
+    proto.opset_import.add(domain="ai.onnx.ml", version=1)
+    model, report = quantized(proto, samples=realistic(0), tolerance=0.02)
+    assert 0.02 >= report.error == pytest.approx(error_of(model, proto, realistic(0)), rel=1e-3)
+
+
+def test_float16_holds_a_tolerance_of_zero(quantized):
+    steps = "a = MatMul(x, w0) b = Add(a, x) y = MatMul(b, w1)"
+    proto = parsed(
+        f"(float16[n, 64] x) => (float16[n, 64] y) {{ {steps} }}", **matrices(2, 64, "f2")
+    )
+    samples = [{"x": realistic(0)[0]["x"].astype("f2")}]
+    model, report = quantized(proto, samples=samples, tolerance=0)
+    assert report.error == error_of(model, proto, samples) == 0
 
 
 def test_float16_and_a_tied_table(quantized):
