@@ -26,8 +26,9 @@ _FLOAT_ACTIVATIONS, _INT8_ACTIVATIONS = 1, 4
 _OLDEST_OPSET_FOR_ARENA = 9  # In an older model, the nodes are left to onnxruntime.
 
 # onnxruntime has no kernel for float activations and 8-bit codes: it unpacks the whole matrix in
-# every run. For one row, that takes ten times as long as two products with 4-bit codes.
-_MOST_UNPACKED = 1 << 18
+# every run. For one row, that takes ten times as long as two products with 4-bit codes. For many
+# rows two products are slower, which counts for less in a model whose other weights have 4 bits.
+_MOST_UNPACKED = {4: 1 << 16, 8: 1 << 18}
 
 
 def _half(codes: Array, *, out: Array, shift: int) -> None:
@@ -67,7 +68,8 @@ class _QuantizedWeight:
         def codes(suffix: str, blob: arena.Blob) -> Value:
             return constant(suffix, blob.reshape(height, count, -1) if is_multiplied else blob)
 
-        is_slow = is_multiplied and rounded.bits == 8 and weight.rows.size > _MOST_UNPACKED
+        is_large = weight.rows.size > _MOST_UNPACKED[settings.bits]
+        is_slow = is_multiplied and rounded.bits == 8 and is_large
         self._low: tuple[Value, Value] | None = None  # Codes and zero points of the low four bits.
         if is_slow and not settings.arena_kernels:
             high, low = (

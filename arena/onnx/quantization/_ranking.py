@@ -25,7 +25,7 @@ from arena.onnx.quantization._stages import Observer, Run, run_in_stages
 from arena.onnx.quantization._trials import Copies
 
 _PASSES = 10  # The runs together cost about so many passes over the samples.
-_ELEMENTS = 1 << 16  # Of an output, that are looked at.
+_ELEMENTS = 1 << 15  # Of an output, that are looked at.
 
 
 class Upgrade(NamedTuple):

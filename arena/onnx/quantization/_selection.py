@@ -20,6 +20,7 @@ from arena.onnx.quantization._settings import Settings
 
 _MOST_GROWTH = 64 << 10  # Padding makes a matrix with very short rows larger.
 _SHORTEST_ROW = 5  # Rounding makes a shorter one no smaller in any format.
+_SMALLEST_SHARE = 0.07  # Of the elements that would get 4 bits, the most that keep 8 instead.
 _MOST_TABLES = 4  # Of one shape, that a matrix is compared with.
 _OTHER_LAYERS = frozenset({"Conv", "ConvTranspose", "GRU", "LSTM", "RNN", "MatMulNBits"})
 
@@ -30,7 +31,7 @@ class Weight:
 
     uses: list[Use]
     rows: arena.Blob  # In its nodes' type, with a row for each output or index.
-    is_output_layer: bool
+    reason_for_eight_bits: str | None
     reason_to_leave: str | None
 
     @property
@@ -61,9 +62,14 @@ def weights_of(program: Program, settings: Settings, memo: Memo) -> list[Weight]
     weights = []
     for uses in groups:
         is_last = any(use.op in last and not use.is_table for use in uses)
-        weight = Weight(uses, _rows(ctx, uses[0]), is_last, reasons.get(uses[0].weight))
+        reason = "it is the output layer" if is_last else None
+        weight = Weight(uses, _rows(ctx, uses[0]), reason, reasons.get(uses[0].weight))
         weight.reason_to_leave = weight.reason_to_leave or _unfit(weight, settings, memo)
         weights.append(weight)
+    if settings.tolerance is None:  # With one, the samples say where more bits help.
+        others = [w for w in weights if not (w.reason_to_leave or w.reason_for_eight_bits)]
+        for weight in _smallest(others):
+            weight.reason_for_eight_bits = "it is among the smallest"
     return weights
 
 
@@ -72,9 +78,8 @@ def nearest(weight: Weight, settings: Settings, memo: Memo) -> tuple[Outcome, Ro
     ctx, name, limit = weight.rows.context, weight.name, settings.max_error
     if weight.reason_to_leave:
         return Outcome(name, None, None, weight.reason_to_leave), None
-    is_kept = weight.is_output_layer and settings.bits < 8
-    detail = "it is the output layer" if is_kept else ""
-    for bits in [8] if is_kept else sorted({settings.bits, 8}):
+    detail = (settings.bits < 8 and weight.reason_for_eight_bits) or ""
+    for bits in [8] if detail else sorted({settings.bits, 8}):
         with ctx.speculate() as trial:
             rounded = weight.rounded(bits, settings, memo)
             if rounded is None:
@@ -106,6 +111,21 @@ def _unfit(weight: Weight, settings: Settings, memo: Memo) -> str | None:
         return f"its rows of {rows.shape[1]} are so short that it would grow"
     pattern = pattern_in(rows, memo)
     return pattern and f"it was not learned: {pattern}"
+
+
+def _smallest(weights: list[Weight]) -> list[Weight]:
+    """A small layer adds about as much error as a large one, and takes fewer bytes to mend.
+
+    Weights of one size go together, so that their order in the graph decides nothing.
+    """
+    by_size: dict[int, list[Weight]] = {}
+    for weight in weights:
+        by_size.setdefault(weight.rows.size, []).append(weight)
+    room, found = sum(weight.rows.size for weight in weights) * _SMALLEST_SHARE, []
+    for size, alike in sorted(by_size.items()):
+        if (room := room - size * len(alike)) >= 0:
+            found += alike
+    return found
 
 
 def _output_layers(program: Program, readers: set[Op]) -> set[Op]:

@@ -163,8 +163,12 @@ class _Stages:
             self._types[name] = self._types[alias]
             for run in runs:
                 run.values[name] = run.values.pop(alias)
-                if name in outputs and (array := _floats(_fed(run.values[name]))) is not None:
-                    self._observer.output(run, outputs[name], array)
+                if name in outputs:
+                    self._show(run, outputs[name], _fed(run.values[name]))
+
+    def _show(self, run: Run, index: int, output: Any) -> None:
+        if (array := _floats(output)) is not None:
+            self._observer.output(run, index, array)
 
     def _run_part(
         self,
@@ -203,8 +207,8 @@ class _Stages:
                     observer.operand(node, feed[node.input[0]])
             for name in wanted:
                 is_tensor = isinstance(feed[name], np.ndarray) and feed[name].dtype != object
-                if name in outputs and (array := _floats(feed[name])) is not None:
-                    observer.output(run, outputs[name], array)
+                if name in outputs:
+                    self._show(run, outputs[name], feed[name])
                 if name in needed:
                     run.values[name] = self._ctx.put(feed[name]) if is_tensor else feed[name]
             del results  # Before the next run makes its own.

@@ -160,7 +160,7 @@ def test_another_shape_has_the_same_recipes_and_reads_no_weight(ctx):
 
     first = recipes(1, progress=lambda done, total: steps.append(done / total))
     assert steps == sorted(steps) and steps[-1] == 1
-    assert len(first) == 4 and None not in first and ctx.stats().live_bytes < 1024
+    assert len(first) == 6 and None not in first and ctx.stats().live_bytes < 1024
     before = bytes_read()
     assert recipes(32) == first and len(answers) == 4
     assert bytes_read() - before < 500_000
