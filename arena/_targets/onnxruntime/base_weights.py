@@ -122,7 +122,7 @@ class _Graph:
         if node is None or node.op_type != "Cast":
             return None
         code = next(attribute.i for attribute in node.attribute if attribute.name == "to")
-        return next(dtype.name for dtype, own in TYPE_CODES.items() if own == code)
+        return next(str(dtype) for dtype, own in TYPE_CODES.items() if own == code)
 
     def _users(self, name: str) -> Iterator[Any]:
         """The nodes that compute with a value, which may be turned or widened for them."""

@@ -63,6 +63,15 @@ class Need(NamedTuple):
     def is_saved(self) -> bool:
         return self.kind in ("parameter", "copy")
 
+    def may_be_for(self, layer: Need) -> bool:
+        """Whether a wrapper may have given its module, or a block around it, the layer's name."""
+        path = self.name.split(".")[: -1 if self.is_saved else None]
+        if any(map(str.isdigit, path)) and path[-1:] != layer.name.split(".")[-1:]:
+            return False  # A wrapper takes a stack of layers whole.
+        if self.is_saved:
+            return layer.shape in (self.shape, self.shape[::-1])
+        return (self.kind, self.shape) == (layer.kind, layer.shape)
+
 
 class Delta(NamedTuple):
     """A module's weight, with a row for each output, becomes `weight + scale * b @ a`."""
@@ -215,7 +224,8 @@ def check_finite(adapter: Adapter) -> None:
 def _checked_config(config: Any) -> dict[str, Any]:
     if not isinstance(config, dict):
         raise ValueError("it is no JSON object")
-    config = {"r": 8, "lora_alpha": 8} | config  # PEFT's defaults.
+    for setting in "r", "lora_alpha":
+        config.setdefault(setting, 8)  # As in PEFT.
     if (kind := config.get("peft_type", "LORA")) != "LORA":
         raise ValueError(f"peft_type is {kind!r}, and arena takes only 'LORA'")
     for setting, what in _REFUSED.items():

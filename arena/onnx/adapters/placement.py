@@ -61,13 +61,18 @@ class Placement:
                 (self._place_saved if need.is_saved else self._place_delta)(need, place)
         self._check_shared_blocks()
         self.shared_tables = self._find_shared_tables()
-        for need in needs:
-            is_outside = not self._in_graph(path_of(need.name))
-            if is_outside and need.kind == "parameter" and need.shape in self.shared_tables:
+        self.unclaimed = self._find_unclaimed()
+        for need in (need for need in needs if not self._in_graph(path_of(need.name))):
+            if need.kind == "parameter" and need.shape in self.shared_tables:
                 raise ValueError(
                     f"the saved table {need.name!r} lies outside the root, and may be tied to one "
                     "within. Export the whole model, or load that table into it before the export "
                     "and save the adapter with save_embedding_layers=False."
+                )
+            if layer := next(filter(need.may_be_for, self.unclaimed), None):
+                raise ValueError(
+                    f"{need.name!r} lies outside the root, and may be the model's {layer.name!r}. "
+                    "Export it under the name that it has in the adapted model."
                 )
         shapes = {need.shape for need in self.saved}
         for need in self.unplaced:
@@ -148,6 +153,16 @@ class Placement:
         served = {layer for saved in self.saved.values() for layer in (*saved.layers, *saved.tied)}
         tables = (x for x in self.graph.layers if x.weight.kind == "table" and x not in served)
         return {table.weight.rows.shape[::-1] for table in tables if self.root}
+
+    def _find_unclaimed(self) -> list[Need]:
+        """The layers beside the root whose names the adapter does not confirm."""
+        claimed = {*map(self._in_graph, self._modules)}
+        paths = (path for path in self.beside_root.values() if path not in claimed)
+        layers = {path: self.graph.modules[path] for path in paths if path in self.graph.modules}
+        return sorted(
+            Need(module.calls[0].weight.kind or "linear", ".".join(path), module.rows.shape)
+            for path, module in layers.items()
+        )
 
     def _place_delta(self, need: Need, path: Path) -> None:
         module = self.graph.modules.get(path)

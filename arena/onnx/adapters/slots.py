@@ -61,6 +61,7 @@ class _Slotter:
             unplaced=placement.unplaced,
             shared_tables=sorted(map(list, placement.shared_tables)),
             branches=sorted(map(".".join, placement.branches)),
+            unclaimed=placement.unclaimed,
             is_halved=placement.graph.is_halved,
         )
 

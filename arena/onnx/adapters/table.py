@@ -70,6 +70,7 @@ class Table:
     unplaced: list[Need] = dataclasses.field(default_factory=list)
     shared_tables: list[list[int]] = dataclasses.field(default_factory=list)  # Their shapes.
     branches: list[str] = dataclasses.field(default_factory=list)  # The root and its known peers.
+    unclaimed: list[Need] = dataclasses.field(default_factory=list)  # Layers beside the root.
     is_halved: bool = False
 
     def text(self) -> str:
@@ -86,8 +87,8 @@ class Table:
             _need(need): Saved([Input(*each) for each in inputs], slots)
             for need, (inputs, slots) in fields["saved"]
         }
-        for name in "deltas", "unused", "unplaced":
-            fields[name] = [*map(_need, fields[name])]
+        for name in "deltas", "unused", "unplaced", "unclaimed":
+            fields[name] = [*map(_need, fields.get(name, ()))]
         return cls(**fields)
 
     @property
@@ -157,7 +158,8 @@ class Table:
     def _is_exported(self, need: Need) -> bool:
         module = need.name.rpartition(".")[0] if need.is_saved else need.name
         may_be_tied = need.kind == "parameter" and [*need.shape] in self.shared_tables
-        return _is_under(need, self.root) or may_be_tied or module in self.beside_root
+        is_beside = module in self.beside_root or any(map(need.may_be_for, self.unclaimed))
+        return _is_under(need, self.root) or may_be_tied or is_beside
 
 
 def _is_under(need: Need, root: str) -> bool:

@@ -4,6 +4,7 @@ import json
 
 import ml_dtypes
 import numpy as np
+import onnx
 import pytest
 from numpy.testing import assert_allclose
 from onnx import TensorProto, helper
@@ -217,6 +218,28 @@ def test_a_root_leaves_out_nothing_that_was_exported_with_it(ctx, load, folder):
         merge_adapter(model, folder, root="model.encoder")
     merge_adapter(model, folder, root="model.decoder")
     assert_computes(model, weights(0) + deltas[f"model.decoder.{Q}"], weights(1) + deltas["head"])
+
+
+@pytest.mark.parametrize(
+    "ours, theirs, is_saved",
+    [("fc", "head", False), ("fc", "head", True), (f"enc.{K}", f"model.encoder.{K}", False)],
+)
+def test_a_root_leaves_out_nothing_that_a_wrapper_renamed(
+    ctx, load, folder, tmp_path, ours, theirs, is_saved
+):
+    proto, inside = layers(modules=(f"decoder.{Q}", ours)), {f"model.decoder.{Q}": (64, 64)}
+    onnx.save(proto, path := tmp_path / "model.onnx")
+    write_adapter(folder, inside)
+    with arena.jit.Loader(tmp_path / "store") as loader:
+        variant = loader.compile(path, adapters=[folder], adapter_root="model.decoder")
+    if is_saved:
+        write_adapter(folder, inside, extra={f"{theirs}.weight": weights(2)})
+    else:
+        write_adapter(folder, inside | {theirs: (64, 64)})
+    with pytest.raises(ValueError, match="no slot"):
+        variant.adapter(folder)
+    with refused(ctx, model := load(proto), ValueError, f"may be the model's 'model.{ours}'"):
+        merge_adapter(model, folder, root="model.decoder")
 
 
 def test_a_root_spares_a_module_that_the_export_never_calls(ctx, load, folder):
