@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import os
 import weakref
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
@@ -39,14 +40,19 @@ class _Source(NamedTuple):
 
 
 class Slots:
-    """Those of the variant at `path`. With no store, an adapter lies in this process's memory."""
+    """Those of the variant at `path`. With no store, an adapter lies in this process's memory.
 
-    def __init__(self, path: Path, note: Note, entries: Entries | None) -> None:
+    `check` raises if the files are no longer that variant's.
+    """
+
+    def __init__(
+        self, path: Path, note: Note, entries: Entries | None, check: Callable[[], None]
+    ) -> None:
         if not note.get("adapters"):
             raise ValueError(
                 "the variant has no slot for an adapter: compile it with adapters=[folder, ...]"
             )
-        self._path = path
+        self._path, self._weights, self._check = path, note.get("weights"), check
         self._text: str = note["adapters"]
         self._portable, self._entries = path.with_name(note["portable"] or path.name), entries
 
@@ -93,8 +99,13 @@ class Slots:
     def _convert(self, source: _Source, target: BinaryIO) -> None:
         tensors = arrays_in(source.tensors, source.files[1])
         adapter = parse_adapter(source.files, source.config, tensors)
-        feeds = self._table.feeds(adapter, source.scale, BaseWeights(self._portable).columns)
-        adapter_file.write(feeds, self._table.most_feeds, target)
+        base = BaseWeights(self._portable, self._weights)
+        feeds = self._table.feeds(adapter, source.scale, base.columns)
+        try:
+            adapter_file.write(feeds, self._table.most_feeds, target)
+        finally:
+            if reads_the_base(source.config):
+                self._check()
 
     @functools.cached_property
     def _table(self) -> Table:

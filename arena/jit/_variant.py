@@ -87,7 +87,7 @@ class Variant:
         from arena.jit._adapters import Slots
 
         files = self._files
-        return Slots(files.path, files.note, getattr(files, "entries", None))
+        return Slots(files.path, files.note, getattr(files, "entries", None), files.check)
 
     def __getstate__(self) -> dict[str, Any]:
         return {"_files": self._files, "_cached": self._cached}

@@ -14,7 +14,7 @@ from numpy.testing import assert_allclose
 from onnx import helper
 
 import arena
-from arena.jit import Loader
+from arena.jit import Loader, bundle, open_bundle
 from arena.store import Store
 from tests.core.support import mappings, run_python
 from tests.jit.support import weight_files
@@ -313,6 +313,24 @@ variant, run = arena.jit.Loader({str(loader.store.folder)!r}).open("net"), np.lo
 np.testing.assert_allclose(y, run["y"], atol=1e-4)
 """)
     assert result.returncode == 0, result.stderr
+
+
+def test_dora_reads_a_bundle_of_links_as_in_the_hubs_cache(loader, model, lora, tmp_path, kernels):
+    q, folder = dora(lora), tmp_path / "device"
+    bundle({"net": loader.compile(model, adapters=[lora], kernels=kernels)}, folder)
+    for file in [*folder.iterdir()]:
+        file.symlink_to(file.rename(tmp_path / f"{file.name}.blob"))
+    variant = open_bundle(folder)["net"]
+    assert distance(variant.session().run(None, X, variant.adapter(lora))[0], computed(q=q)) < 1e-5
+
+
+def test_dora_never_reads_the_weights_that_replaced_a_bundles(loader, model, lora, tmp_path):
+    dora(lora)
+    bundle({"net": loader.compile(model, adapters=[lora])}, tmp_path / "device")
+    old = open_bundle(tmp_path / "device")["net"]
+    bundle({"net": loader.compile(model, adapters=[lora], bits=4)}, tmp_path / "device")
+    with pytest.raises(arena.FormatError, match="was replaced"):
+        old.adapter(lora)
 
 
 def test_a_saved_adapter_is_one_for_plain_onnxruntime(loader, model, lora, tmp_path):

@@ -15,6 +15,7 @@ import numpy as np
 import onnxruntime
 
 from arena._targets.onnxruntime.adapter_file import TYPE_CODES
+from arena._targets.onnxruntime.sessions import _Options
 from arena.onnx.adapters.table import Array, Slot
 
 _BLOCK = 1 << 22  # Elements that one run takes or gives.
@@ -46,10 +47,10 @@ _MESSAGES: dict[str, dict[str, tuple[int, str]]] = {
 
 
 class BaseWeights:
-    """Reads the graph when it is first asked for a weight."""
+    """Reads the graph when it is first asked for a weight. `weights` names a bundle's file."""
 
-    def __init__(self, portable: Path) -> None:
-        self._path = portable
+    def __init__(self, portable: Path, weights: str | None) -> None:
+        self._path, self._weights = portable, weights
 
     def columns(self, slot: Slot) -> Iterator[Array]:
         """The weight, [outputs, all else], in successive blocks of columns."""
@@ -83,11 +84,17 @@ class BaseWeights:
         return _Graph(_model_class().FromString(self._path.read_bytes()))
 
     def _session(self, model: bytes) -> onnxruntime.InferenceSession:
-        options = onnxruntime.SessionOptions()
+        return onnxruntime.InferenceSession(model, self._options, ["CPUExecutionProvider"])
+
+    @functools.cached_property
+    def _options(self) -> onnxruntime.SessionOptions:
+        options = _Options()
         options.log_severity_level = 3
         folder = "session.model_external_initializers_file_folder_path"
         options.add_session_config_entry(folder, str(self._path.parent))
-        return onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
+        if self._weights and (file := self._path.with_name(self._weights)).is_symlink():
+            options.lend(file)
+        return options
 
 
 class _Graph:
