@@ -130,6 +130,8 @@ def _header(prefix: str, embed: bool) -> str:
         prefix=prefix,
         const="const " if embed else "",
         dlpack=_fill("dlpack.h.in"),
+        linked=_fill("linked.h.in", prefix=prefix) if embed else "",
+        has_data=f"{prefix}_agrees(middle)" if embed else "entry->is.tensor.data",
         loader="" if embed else _fill("loader.h.in", prefix=prefix),
     )
 
@@ -149,12 +151,12 @@ def _assembly(
     # Without the binary nothing here depends on the values, so new weights change no source.
     offsets = binary.offsets if stamp else [0] * len(tensors)
     high, low = struct.unpack_from("<2i", stamp or bytes(8))  # Some assemblers count in 32 bits.
-    fields = {"prefix": prefix, "stamp_high": high, "stamp_low": low}
+    digest = ", ".join(map(hex, struct.unpack("<4Q", binary.layout_digest)))
+    fields = {"prefix": prefix, "digest": digest, "stamp_high": high, "stamp_low": low}
     if stamp:
         storage = _fill("embedded.S.in", size=binary.size, **fields)
     else:
-        digest = ", ".join(map(hex, struct.unpack("<4Q", binary.layout_digest)))
-        storage = _fill("loaded.S.in", digest=digest, **fields)
+        storage = _fill("loaded.S.in", **fields)
     entries = "".join(map(_entry, tensors, offsets))
     return _fill("table.S.in", storage=storage, entries=entries, count=len(tensors), **fields)
 

@@ -66,6 +66,17 @@ def test_another_binary_of_that_name_and_size_is_never_linked(ctx, folder, compi
     assert b"would be linked" in result.stderr
 
 
+@pytest.mark.parametrize("order", ["renamed", "shared otherwise"])
+def test_a_binary_of_that_size_with_another_layout_gives_no_tensor(ctx, tmp_path, compiler, order):
+    one, two = ctx.put(np.int32(1)), ctx.put(np.int32(2))
+    to_c({"a": one, "b": one, "c": two}, tmp_path)
+    other = {"a": one, "b": two, "c": two} if order != "renamed" else {"A": one, "a": one, "b": two}
+    to_c(other, tmp_path / "other")
+    (tmp_path / "other/weights.bin").replace(tmp_path / "weights.bin")
+    main = '#include "weights.h"\nint main(void) { return weights_find("b") != NULL; }\n'
+    assert run(build(tmp_path, main, compiler=compiler)).returncode == 0
+
+
 def test_a_copy_of_the_same_export_in_the_current_folder_does_no_harm(ctx, folder, compiler):
     to_c(put_all(ctx, ARRAYS), folder.parent)
     program = build(folder.parent, DUMP, compiler=compiler, sources=["export/weights.S"])
