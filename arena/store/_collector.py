@@ -90,11 +90,14 @@ def evict(folder: Folder, size: int, spared: Set[str] = frozenset(), least: int 
     if size <= 0:
         return 0
     keepers = Keepers(folder)
+    with suppress(OSError):  # A full disk must not stand in the way of freeing it.
+        folder.index.catch_up()
     victims = folder.index.least_used(size, lambda file: not (file in spared or keepers.keep(file)))
     if not victims or sum(victims.values()) < least:
         return 0
     _remove(folder, victims)
     folder.index.forget(victims)
+    folder.index.note_counted()
     return sum(victims.values())
 
 

@@ -190,6 +190,7 @@ class Entries:
         self, drafts: Sequence[Draft], distinct: dict[str, Draft], *, is_synced: bool
     ) -> Statuses:
         store, index = self.store, self.store.index
+        index.catch_up()
         statuses = store.survey(distinct).whole
         new = {file: draft.size for file, draft in distinct.items() if file not in statuses}
         self.limit.admit(store, new, distinct.keys())
@@ -207,6 +208,7 @@ class Entries:
             with suppress(OSError):
                 index.forget([file for file in new if not store.status(file)])
             raise
+        index.note_counted()
         if not is_synced:
             store.unrecorded |= seals
         return statuses

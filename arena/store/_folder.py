@@ -34,7 +34,7 @@ class Folder:
         self.work = os.path.join(path, "work")
         self.names = Names(os.path.join(path, "names"))
         self.holds = Holds(path)
-        self.index = Index(os.path.join(path, "index.sqlite"), lambda: sizes_in(files))
+        self.index = Index(os.path.join(path, "index.sqlite"), files, sizes_in)
         self.unrecorded: dict[str, Seal] = {}
         """Of files that are right, but not yet synced, or that the index could not take."""
 
@@ -186,7 +186,7 @@ def open_folder(where: StrPath, *, create: bool = True) -> Folder:
     with _locks.locked(path, _layout.MARKER):
         _layout.prepare(path, create)
         folder = _folders.get(path) or _folders.setdefault(path, Folder(path))
-        folder.index.stored_bytes()  # Finds an index of a newer format.
+        folder.index.open()
         return folder
 
 

@@ -11,6 +11,7 @@ import os
 import sqlite3
 import stat
 import time
+import zlib
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from contextlib import closing, suppress
 from typing import Any, NamedTuple, TypeVar
@@ -81,9 +82,9 @@ class Record(NamedTuple):
 
 
 class Index:
-    def __init__(self, path: str, sizes_on_disk: Callable[[], Mapping[str, int]]) -> None:
-        self._path = path
-        self._sizes_on_disk = sizes_on_disk
+    def __init__(self, path: str, files: str, sizes_in: Callable[[str], Mapping[str, int]]) -> None:
+        self._path, self._files = path, files
+        self._sizes_on_disk = lambda: sizes_in(files)
         self._connection: sqlite3.Connection | None = None
         self._opened_as: tuple[int, ...] = ()
 
@@ -97,14 +98,36 @@ class Index:
             return int(total)
 
         try:
+            self.catch_up()
             return self._run(read)
         except OSError:
             return sum(self._sizes_on_disk().values())
 
+    def open(self) -> None:
+        """Raises `FormatError` for an index of a newer format."""
+        with suppress(OSError):
+            self._run(lambda db: db.execute("SELECT bytes FROM total").fetchall())
+
+    def catch_up(self) -> None:
+        """Count again if files came or went unnoted, as when a power cut took the last writes."""
+        (noted,) = self._run(lambda db: db.execute("PRAGMA application_id").fetchone())
+        if noted != self._date_of_files():
+            self.reconcile(self._sizes_on_disk())
+
+    def note_counted(self) -> None:
+        """Note that all files are counted, in a word of the header that no release has used."""
+        statement = f"PRAGMA application_id = {self._date_of_files()}"
+        with suppress(OSError):
+            self._run(lambda db: db.execute(statement))
+
+    def _date_of_files(self) -> int:
+        return zlib.crc32(b"%d" % os.stat(self._files).st_ctime_ns) >> 1
+
     def occupied_bytes(self) -> int:
         """With a block for each file, so that tiny entries do not pile up for ever."""
+        size = self.stored_bytes()
         (count,) = self._run(lambda db: db.execute("SELECT count(*) FROM files").fetchone())
-        return self.stored_bytes() + _BLOCK * int(count)
+        return size + _BLOCK * int(count)
 
     def records(self, keys: Iterable[bytes]) -> dict[bytes, Record]:
         """The record of each key that is known."""
@@ -188,6 +211,7 @@ class Index:
         self.forget(sorted(counted.keys() - sizes.keys()))
         self.count({name: size for name, size in sizes.items() if counted.get(name) != size})
         self._write(("UPDATE total SET bytes = ?", [(sum(sizes.values()),)]))
+        self.note_counted()
 
     def digest(self, identity: str, part: str) -> bytes | None:
         """The remembered digest of a part of the source with this identity."""

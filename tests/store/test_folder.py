@@ -301,3 +301,20 @@ def test_gc_forgets_the_digests_of_sources_that_are_gone(ctx, store, folder, on_
     store.gc()
     with closing(sqlite3.connect(folder / "index.sqlite")) as db:
         assert db.execute("SELECT count(*) FROM digests").fetchall() == [(1,)]
+
+
+@pytest.mark.parametrize("limit", [None, 2 * SIZE])
+def test_entries_that_a_power_cut_took_from_the_index_still_count(ctx, folder, limit):
+    store, index = Store(folder), folder / "index.sqlite"
+    store.keep(ctx.put(weight(0)))
+    synced = index.read_bytes()
+    for seed in 1, 2:
+        store.keep(ctx.put(weight(seed)))
+    ctx.gc([])
+    index.unlink()
+    index.write_bytes(synced)
+    index.chmod(0o600)
+    store = Store(folder, limit)
+    store.keep(ctx.put(weight(3)))
+    on_disk = sum(path.stat().st_size for path in (folder / "files").iterdir())
+    assert store.stats().stored_bytes == on_disk == (limit or 4 * SIZE)
