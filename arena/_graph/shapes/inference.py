@@ -92,14 +92,15 @@ class Inference:
     def _declared(self, op: Op, value: Value) -> Shape | None:
         """The declared shape of an unknown operator's result: there is nothing else to go by.
 
-        A model whose inputs were made dynamic afterwards still declares the old lengths. Beside a
-        dynamic input it must admit to being dynamic, and is not believed on what may be the batch.
+        A model whose inputs were made dynamic afterwards still declares the old lengths. So they
+        count only if no operand varies but in its batch, and the declaration admits to that.
         """
         shape = declared_shape(value)
         is_static = all(operand.static_shape is not None for operand in op.reads)
         if shape is None or (is_static and not self._inputs_were_fixed):
             return shape
-        is_stale = are_numbers(shape)
+        varies = any(each.shape is None or not are_numbers(each.shape[1:]) for each in op.reads)
+        is_stale = self._inputs_were_fixed or varies or are_numbers(shape)
         return tuple(
             unknown() if is_stale or not axis or d == 1 else d for axis, d in enumerate(shape)
         )

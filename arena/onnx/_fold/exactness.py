@@ -26,6 +26,10 @@ _STEPS = {
 }
 # No rounding of their operands shows in their results.
 _BLIND = frozenset({"EyeLike", "IsInf", "IsNaN", "Shape", "Size"})
+# But at the edge of their domain, a last bit decides whether these give an infinity or a NaN.
+_PARTIAL = {"Acos", "Acosh", "Asin", "Atanh", "Div", "Log", "Pow", "Reciprocal", "Sqrt"}
+_PASS_THAT_ON = {"Abs", "Add", "Cast", "Identity", "Mul", "Neg", "ReduceMean", "ReduceSum", "Sub"}
+_PASS_THAT_ON |= {"Concat", "Expand", "Reshape", "Slice", "Squeeze", "Transpose", "Unsqueeze"}
 
 # IEEE 754 leaves these one answer. onnxruntime may approximate a root or a reciprocal.
 _CORRECTLY_ROUNDED = frozenset(
@@ -48,7 +52,7 @@ def mark_exact_nodes(program: Program, forced: Collection[str]) -> None:
     if any(op.kind == "CastLike" and op.reads[1].dtype is None for op in ops):
         _infer_types(ops)  # Only its type tells whether such a node is a step.
     owners: dict[Body, list[Op]] = {}
-    to_do: list[Value | None] = []
+    to_do = _tested_edges(ops)
     for op in ops:
         op.must_be_exact = False
         for inner in op.inner_bodies:
@@ -69,6 +73,26 @@ def mark_exact_nodes(program: Program, forced: Collection[str]) -> None:
                 to_do += _sources_of_argument(owner, value.body, value.body.inputs.index(value))
 
 
+def _tested_edges(ops: list[Op]) -> list[Value | None]:
+    """The operands of each function such as `Log` whose result is tested for being finite."""
+    to_do = [value for op in ops if _tests_finiteness(op) for value in op.reads]
+    seen: set[Op] = set()
+    edges: list[Value | None] = []
+    while to_do:
+        if (op := to_do.pop().producer) and op not in seen:
+            seen.add(op)
+            if op.type in _PASS_THAT_ON:
+                to_do += op.reads
+            elif op.type in _PARTIAL:
+                edges += op.inputs[1:] if op.type == "Div" else op.inputs[:1]
+    return edges
+
+
+def _tests_finiteness(op: Op) -> bool:
+    is_equal = op.kind == "Equal"
+    return op.type in ("IsInf", "IsNaN") or (is_equal and any(map(_is_infinite, op.reads)))
+
+
 def _infer_types(ops: list[Op]) -> None:
     inference = Inference()
     for op in ops:
@@ -79,7 +103,7 @@ def _infer_types(ops: list[Op]) -> None:
 
 
 def _first_stepped_operand(op: Op) -> int | None:
-    if op.callee or op.type in _BLIND or (op.kind == "Equal" and any(map(_is_infinite, op.reads))):
+    if op.callee or op.type in _BLIND or _tests_finiteness(op):
         return None
     if op.type == "Cast":
         return None if op.attrs.get("to") in FLOATS else 0

@@ -203,6 +203,8 @@ def _withdraw_names(program: Program) -> None:
     interface = {*program.main.inputs, *program.main.outputs}
     for value in (value for body in program.bodies() for value in defined(body)):
         if (dims := _dims_of(value)) and value not in interface:
+            if value.producer and value.producer.is_unknown and value.shape is not None:
+                dims = tuple(n if type(n) is int else None for n in value.shape)  # May be stale.
             value.declare(tuple(None if type(dim) is str else dim for dim in dims))
 
 

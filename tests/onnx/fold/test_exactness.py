@@ -54,6 +54,13 @@ def test_a_step_at_run_time_reads_onnxruntimes_bits(fold, op):
     assert folded_exactly(fold, model(text, w=RAMP)).ops == ["Mul", "Round"]
 
 
+@pytest.mark.parametrize("test", ["r = Sqrt(d)  y = IsNaN(r)", "r = Div(x, d)  y = IsInf(r)"])
+def test_a_last_bit_does_not_decide_what_is_finite(fold, test):
+    text = f"(float[A] x) => (bool[A] y) {{ e = Tanh(w)  d = Sub(e, x)  {test} }}"
+    (x,) = run(model("() => (float[A] e) { e = Tanh(w) }", w=RAMP), {})
+    assert "Tanh" not in folded_exactly(fold, model(text, w=RAMP), {"x": x}).ops
+
+
 BRANCHES = """then_branch = a () => (float[A] t) {{ {} }},
     else_branch = b () => (float[A] f) {{ f = Neg(x) }}"""
 BODY = "body = b (int64 i, bool c, float[A] p, float[A] q) => (bool d, float[A] r, float[A] s)"

@@ -48,13 +48,23 @@ def test_stale_declarations_are_not_believed(fold):
 
 @pytest.mark.parametrize(
     ("given", "declared", "believed"),
-    [("2,3", "2,8", True), ("N,3", "N,8", True), ("N,3", "2,8", False), ("N,M", "K,1", False)],
+    [("2,3", "2,8", True), ("N,3", "N,8", True), ("N,3", "2,8", False), ("N,M", "K,7", False)],
 )
 def test_an_unknown_operator_is_believed_unless_it_looks_stale(fold, given, declared, believed):
     text = f"""(float[{given}] x) => (int64[1] y) <float[{declared}] r> {{
         r = local.Custom(x)
         y = Shape<start=1>(r) }}"""
     assert ("Shape" not in fold(model(text), runs=False).ops) == believed
+
+
+@pytest.mark.parametrize("declared", ["1,7", "N,7"])
+def test_an_unknown_operator_is_not_believed_once_inputs_are_fixed(fold, declared):
+    text = f"""(float[N,M] x) => (int64[1] y) <float[{declared}] r> {{
+        r = local.Custom(x)
+        y = Shape<start=1>(r) }}"""
+    loaded = fold.load(model(text))
+    arena.onnx.specialize(loaded, dims={"N": 2, "M": 5})
+    assert "Shape" in fold(fold.proto(loaded), runs=False).ops
 
 
 def test_a_length_that_may_be_broadcast_is_not_taken_for_either_operand(fold):
