@@ -17,7 +17,7 @@ import arena
 from arena._graph.data import Array, is_float, type_of
 from arena._graph.io.message import Serialized
 from arena._graph.protos import reads
-from arena._host import one_node
+from arena._host import c_heap, one_node
 from arena.onnx._runtime import buffers
 from arena.onnx._runtime.hoisting import hoist
 from arena.onnx._session import session_of
@@ -66,6 +66,7 @@ def run_in_stages(
     with ctx.speculate():
         stages = _Stages(ctx, model, runs, observer, progress, configure)
         stages.run(graph, graph.node, runs, {}, set())
+    c_heap.trim()
 
 
 class _Stages:
@@ -82,7 +83,7 @@ class _Stages:
         self._observer, self._progress, self._configure = observer, progress, configure
         self._weights = {weight.message.name: weight for weight in hoist(*model)}
         self._unseen = {name: weight.nbytes for name, weight in self._weights.items()}
-        self._total = sum(self._unseen.values())
+        self._total, self._trimmer = sum(self._unseen.values()), c_heap.Trimmer()
         graph = model.proto.graph
         self._types = {value.name: value.type for value in graph.input}
         self._outputs = {value.name: index for index, value in enumerate(graph.output)}
@@ -114,6 +115,7 @@ class _Stages:
             for run in runs:
                 run.values = {name: x for name, x in run.values.items() if name in needed}
             self._ctx.gc([run.values for run in self._runs])
+            self._trimmer.check()
             for name in _reads(part):
                 self._unseen.pop(name, None)
             self._progress(1 - sum(self._unseen.values()) / (self._total or 1))
