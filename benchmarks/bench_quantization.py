@@ -4,6 +4,7 @@ import itertools
 import tempfile
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
@@ -47,10 +48,16 @@ def _one_thread(options):
     options.intra_op_num_threads, options.log_severity_level = 1, 3
 
 
-def _float_session(path):
+def _all_threads(options):
+    """For sessions that are not timed. Idle threads would take the cores from the next one."""
+    options.log_severity_level = 3
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+
+
+def _float_session(path, configure=_all_threads):
     import onnxruntime
 
-    _one_thread(options := onnxruntime.SessionOptions())
+    configure(options := onnxruntime.SessionOptions())
     return onnxruntime.InferenceSession(path, options)
 
 
@@ -88,7 +95,7 @@ def _llm_as_floats(samples, texts, exact):
         for tokens in samples:
             session.run(None, _llm_feed(tokens))
 
-    session = _float_session(models.path("llm"))
+    session = _float_session(models.path("llm"), _one_thread)
     _, cost = _cost_of(run_samples)
     np.savez(exact, *map(_log_softmax, _logits(session, texts)))
     return cost
@@ -124,19 +131,21 @@ def language_model():
     with tempfile.TemporaryDirectory() as folder:
         exact = Path(folder, "exact.npz")
         floats = isolated(_llm_as_floats, samples, texts, exact).result
-        peers = {
-            kind: isolated(_llm_by_llama, texts, exact, llama.gguf(kind)).result
-            for kind in ("Q4_0", "Q4_K_M", "Q8_0")
-        }
-        ours = {
-            what: isolated(_llm_by_arena, texts, exact, *options).result
-            for what, options in {
-                "4 bits": [4],
-                "With samples": [4, samples],
-                f"With a tolerance of {TOLERANCE}": [4, samples, TOLERANCE],
-                "8 bits": [8],
-            }.items()
-        }
+        files = {kind: llama.gguf(kind) for kind in ("Q4_0", "Q4_K_M", "Q8_0")}
+
+        def start(function, *args):
+            return pool.submit(lambda: isolated(function, texts, exact, *args).result)
+
+        with ThreadPoolExecutor(2) as pool:  # The search takes as long as all the rest.
+            search = start(_llm_by_arena, 4, samples, TOLERANCE)
+            ours = {
+                "4 bits": start(_llm_by_arena, 4),
+                "With samples": start(_llm_by_arena, 4, samples),
+                f"With a tolerance of {TOLERANCE}": search,
+                "8 bits": start(_llm_by_arena, 8),
+            }
+            peers = {kind: start(_llm_by_llama, file) for kind, file in files.items()}
+    ours, peers = ({what: job.result() for what, job in jobs.items()} for jobs in (ours, peers))
     targets = ("Q4_0", 92, 0.22), ("Q4_0", 92, 0.14), ("Q4_K_M", 101, 0.06), ("Q8_0", None, 0.01)
     for (what, (size, divergence, _)), (kind, *most) in zip(ours.items(), targets, strict=True):
         yield Figure(f"{what}: size", size, "MiB", kind, peers[kind][0], at_most=most[0])
@@ -198,7 +207,7 @@ def _sessions(*paths_and_samples):
                 _compile(store, path, bits=bits, samples=samples if has_samples else None)
                 for path, samples in paths_and_samples
             )
-            yield what, [variant.session(configure=_one_thread) for variant in variants]
+            yield what, [variant.session(configure=_all_threads) for variant in variants]
 
 
 def _relative_error(found, exact):
