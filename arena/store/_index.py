@@ -14,6 +14,7 @@ import time
 import zlib
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from contextlib import closing, suppress
+from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 from arena import FormatError
@@ -84,7 +85,7 @@ class Record(NamedTuple):
 class Index:
     def __init__(self, path: str, files: str, sizes_in: Callable[[str], Mapping[str, int]]) -> None:
         self._path, self._files = path, files
-        self._sizes_on_disk = lambda: sizes_in(files)
+        self._sizes_on_disk = partial(sizes_in, files)
         self._connection: sqlite3.Connection | None = None
         self._opened_as: tuple[int, ...] = ()
 

@@ -40,3 +40,18 @@ def test_special_values_are_onnxruntimes(loader, tmp_path, length):
 def test_a_node_that_cannot_be_corrected_is_refused(loader, tmp_path, call):
     with pytest.raises(arena.FormatError, match='target="onnxruntime"'):
         compiled(loader, tmp_path / "m.onnx", [call])
+
+
+@pytest.mark.ci
+@pytest.mark.parametrize("kind, gates", [("GRU", 3), ("LSTM", 4)])
+def test_a_padded_sequence_is_refused(loader, tmp_path, kind, gates):
+    text = f"""(float[3,2,4] x, int32[2] lengths) => (float[3,1,2,2] y) {{
+        y = {kind}<hidden_size=2>(x, w, r, b, lengths) }}"""
+    rows = 2 * gates
+    proto = model(text, w=normal(1, rows, 4), r=normal(1, rows, 2), b=normal(1, 2 * rows))
+    onnx.save(proto, tmp_path / "m.onnx")
+    session = loader.compile(tmp_path / "m.onnx", target="iree").session()
+    feeds = {"x": normal(3, 2, 4), "lengths": np.int32([3, 3])}
+    np.testing.assert_allclose(session.run(None, feeds), run(proto, feeds), atol=1e-5)
+    with pytest.raises(ValueError, match="no sequence that is padded"):
+        session.run(None, feeds | {"lengths": np.int32([3, 2])})

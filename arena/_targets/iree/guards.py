@@ -59,6 +59,8 @@ def add_guards(module: ir.Module) -> None:
                 _guard_indices(node, kind)
             elif kind in ("Div", "Mod"):
                 _guard_divisor(node)
+            elif kind in ("GRU", "LSTM", "RNN"):
+                _guard_sequence_lengths(node)
             elif kind == "Reshape":
                 _spell_out_reshape(node)
             else:
@@ -162,13 +164,23 @@ def _guard_divisor(node: ir.Operation) -> None:
 
 def _replace_operand(node: ir.Operation, harmless: ir.Value, fault: str) -> None:
     """The run fails unless `harmless` equals the second operand."""
-    lengths, _ = form_of(harmless)
-    differs = op("aten.ne.Tensor", tensor_type(lengths, "i1"), node.operands[1], harmless)
+    _require_equal(node, "Tensor", node.operands[1], harmless, fault)
+    node.operands[1] = harmless
+
+
+def _guard_sequence_lengths(node: ir.Operation) -> None:
+    """IREE ignores them, and runs on over the padding."""
+    if len(node.operands) > 4 and (given := node.operands[4]) in tensors_of(node):
+        steps = length_of(node.operands[0], attribute_of(node, "layout"))
+        _require_equal(node, "Scalar", given, steps, "IREE takes no sequence that is padded")
+
+
+def _require_equal(node: ir.Operation, kind: str, a: ir.Value, b: ir.Value, fault: str) -> None:
+    lengths, _ = form_of(a)
+    differs = op(f"aten.ne.{kind}", tensor_type(lengths, "i1"), a, b)
     if lengths:
         differs = op("aten.any", tensor_type([], "i1"), differs)
-    is_sound = op("aten.__not__", BOOL, op("aten.Bool.Tensor", BOOL, differs))
-    _require(node, is_sound, fault)
-    node.operands[1] = harmless
+    _require(node, op("aten.__not__", BOOL, op("aten.Bool.Tensor", BOOL, differs)), fault)
 
 
 def _require(node: ir.Operation, condition: ir.Value, fault: str) -> None:
