@@ -23,7 +23,7 @@ _WATCHER = """
 import select, sys
 peak = 0
 print(flush=True)
-while not select.select([0], [], [], 0.002)[0]:
+while not select.select([0], [], [], 0.01)[0]:
     with open(f"/proc/{sys.argv[1]}/status") as status:
         peak = max(peak, int(status.read().partition("RssAnon:")[2].split()[0]))
 print(peak * 1024)
@@ -97,7 +97,8 @@ def a_checkpoint_without_an_export():
     """SmolLM2-135M with its cache, from its bfloat16 checkpoint. arena exports a graph once, with
     empty weights, and compiles it with the checkpoint into an empty store. The peer loads the
     checkpoint, exports it, and opens the file in onnxruntime. Memory is private memory. The
-    fine-tune's figures include the imports, and the peer's memory is that of its larger step."""
+    fine-tune's figures include the imports, and the peer's memory is that of its larger step.
+    The three exports run at once."""
     from arena.onnx.binding import Checkpoint
 
     checkpoint = Checkpoint.locate(f"hf://{LLM}").path.parent
