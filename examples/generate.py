@@ -1,8 +1,8 @@
 """Chat with SmolLM2, and then with each adapter, all in one session.
 
-python -m benchmarks.models llm          # exports the model once, and prints its path
-python examples/train_adapter.py pirate  # or any LoRA for this model that PEFT saved
-python examples/generate.py MODEL.onnx --adapter pirate
+python -m benchmarks.torch_llm graph.onnx  # exports the graph once, without its weights
+python examples/train_adapter.py pirate    # or any LoRA for this model that PEFT saved
+python examples/generate.py graph.onnx --weights --adapter pirate
 
 Run the last line twice: the second time, the variant and the adapters are in the store.
 """
@@ -43,6 +43,13 @@ def main():
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("model")
+    parser.add_argument(
+        "--weights",
+        nargs="?",
+        const=f"hf://{REPOSITORY}",
+        metavar="CHECKPOINT",
+        help="for a graph that has none: a fine-tune, or by itself SmolLM2's own",
+    )
     parser.add_argument("--adapter", action="append", default=[], metavar="FOLDER")
     parser.add_argument("--bits", type=int, choices=(4, 8))
     parser.add_argument("--store", metavar="FOLDER", help="default: in the user's cache folder")
@@ -56,7 +63,11 @@ def main():
     with arena.jit.Loader(args.store, budget="128MiB") as loader:
         start = time.perf_counter()
         variant = loader.compile(
-            args.model, dims={"batch": 1}, adapters=args.adapter, bits=args.bits
+            args.model,
+            weights=args.weights,
+            dims={"batch": 1},
+            adapters=args.adapter,
+            bits=args.bits,
         )
     session = variant.session()
     print(f"[{'found' if variant.cached else 'compiled'} in {time.perf_counter() - start:.1f} s]")
