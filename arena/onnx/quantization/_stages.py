@@ -115,7 +115,6 @@ class _Stages:
             for run in runs:
                 run.values = {name: x for name, x in run.values.items() if name in needed}
             self._ctx.gc([run.values for run in self._runs])
-            self._trimmer.check()
             for name in _reads(part):
                 self._unseen.pop(name, None)
             self._progress(1 - sum(self._unseen.values()) / (self._total or 1))
@@ -213,7 +212,8 @@ class _Stages:
                     self._show(run, outputs[name], feed[name])
                 if name in needed:
                     run.values[name] = self._ctx.put(feed[name]) if is_tensor else feed[name]
-            del results  # Before the next run makes its own.
+            del results, feed  # Before the next run makes its own.
+            self._trimmer.check()
 
     def _session(
         self,
