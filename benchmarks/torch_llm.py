@@ -6,7 +6,8 @@
 import sys
 
 import accelerate
-import onnxscript  # noqa: F401 (either exporter would import it)
+import networkx  # noqa: F401 (either exporter would import it as it runs)
+import onnxscript.function_libs.torch_lib.ops  # noqa: F401 (and this)
 import torch
 import transformers
 from transformers import LlamaForCausalLM
