@@ -21,6 +21,7 @@ from arena.onnx.quantization._settings import Settings
 _MOST_GROWTH = 64 << 10  # Padding makes a matrix with very short rows larger.
 _SHORTEST_ROW = 5  # Rounding makes a shorter one no smaller in any format.
 _SMALLEST_SHARE = 0.07  # Of the elements that would get 4 bits, the most that keep 8 instead.
+_MANY = 8  # Fewer small weights add too little error to be worth it.
 _MOST_TABLES = 4  # Of one shape, that a matrix is compared with.
 _OTHER_LAYERS = frozenset({"Conv", "ConvTranspose", "GRU", "LSTM", "RNN", "MatMulNBits"})
 
@@ -69,7 +70,7 @@ def weights_of(program: Program, settings: Settings, memo: Memo) -> list[Weight]
     if settings.tolerance is None:  # With one, the samples say where more bits help.
         others = [w for w in weights if not (w.reason_to_leave or w.reason_for_eight_bits)]
         for weight in _smallest(others):
-            weight.reason_for_eight_bits = "it is among the smallest"
+            weight.reason_for_eight_bits = "it is one of many small weights"
     return weights
 
 
@@ -123,7 +124,7 @@ def _smallest(weights: list[Weight]) -> list[Weight]:
         by_size.setdefault(weight.rows.size, []).append(weight)
     room, found = sum(weight.rows.size for weight in weights) * _SMALLEST_SHARE, []
     for size, alike in sorted(by_size.items()):
-        if (room := room - size * len(alike)) >= 0:
+        if len(alike) >= _MANY and (room := room - size * len(alike)) >= 0:
             found += alike
     return found
 

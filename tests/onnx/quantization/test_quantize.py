@@ -345,9 +345,9 @@ def test_the_output_layer_and_its_table_keep_eight_bits(load, tied, bits):
     assert QuantizeReport.from_dict(json.loads(json.dumps(report.to_dict()))) == report
 
 
-@pytest.mark.parametrize("narrow, bits", [(1, 8), (4, 4)])
-def test_the_smallest_weights_keep_eight_bits_if_that_costs_little(load, narrow, bits):
-    shapes = {f"w{at}": (64, 16 if at < narrow else 128) for at in range(narrow + 4)}
+@pytest.mark.parametrize("narrow, bits", [(1, 4), (8, 8), (16, 4)])
+def test_many_small_weights_keep_eight_bits_if_that_costs_little(load, narrow, bits):
+    shapes = {f"w{at}": (64, 16 if at < narrow else 512) for at in range(narrow + 4)}
     nodes = [node("MatMul", ["x", name], [f"{name}x"]) for name in shapes]
     nodes.append(node("Concat", [f"{name}x" for name in shapes], ["y"], axis=1))
     arrays = {name: weights(at, shape) for at, (name, shape) in enumerate(shapes.items())}
