@@ -6,7 +6,7 @@ from pathlib import Path
 from cffi import FFI
 
 CSRC = Path("csrc")
-INTERFACES = ["base.h", "api/python.h", "kernels/features.h", "linear/linear.h", "linear/dense.h"]
+INTERFACES = ["base.h", "api/python.h", "api/features.h", "linear/linear.h", "linear/dense.h"]
 HEADERS = [CSRC / name for name in INTERFACES]
 
 
@@ -20,7 +20,7 @@ ffi.cdef(re.sub(r"(?m)^#.*$", "", "".join(header.read_text() for header in HEADE
 ffi.set_source(
     "arena._core",
     "".join(f'#include "{name}"\n' for name in INTERFACES),
-    sources=[*files("*.c"), str(CSRC / "api" / "python.c")],
+    sources=[*files("*.c"), *(str(CSRC / "api" / name) for name in ("python.c", "features.c"))],
     depends=[*map(str, HEADERS), *files("*.h")],
     libraries=["m"],
     include_dirs=[str(CSRC)],

@@ -82,10 +82,10 @@ void mapped_delete(tarena *arena, MappedTensor *tensor) {
 
 /* Takes the status of what was just done with the file. A change to the file goes before it. */
 static tarena_status check_file(const MappedFile *file, int status) {
-    OsFileVersion now;
     int changed = os_has_changed(file->watch);
     if (changed < 0) return fail_on_file(file->path, changed);
     if (changed || status == ARENA_SHORT_FILE) {
+        OsFileVersion now = file->version;
         bool is_shorter = !os_file_version(file->fd, &now) && now.size < file->version.size;
         return fail(TARENA_BAD_FILE,
                     "'%.256s' was %s after it was mapped. Map it again. To replace a mapped file "

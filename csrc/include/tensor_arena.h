@@ -62,7 +62,7 @@
 
 /* Later versions only add: calls, statuses, and fields at the end of the structs with a `size`. */
 #define TARENA_VERSION_MAJOR 0
-#define TARENA_VERSION_MINOR 2
+#define TARENA_VERSION_MINOR 3
 #define TARENA_VERSION_PATCH 0
 #define TARENA_VERSION                                                                             \
     (TARENA_VERSION_MAJOR * 10000 + TARENA_VERSION_MINOR * 100 + TARENA_VERSION_PATCH)

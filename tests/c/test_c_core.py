@@ -80,6 +80,7 @@ def test_the_library_and_the_c_of_every_extension_link_for_macos(tmp_path):
     zig = [sys.executable, "-m", "ziglang", "cc", "-target", "aarch64-macos", *STRICT, "-shared"]
     arm64_mach_o = bytes.fromhex("cffaedfe 0c000001")
     extensions = [path for path in CSRC.glob("*/*.c") if path.parent.name != "api"]
-    for sources in [CSRC / "library.c"], [*extensions, CSRC / "api" / "python.c"]:
+    extensions += [CSRC / "api" / name for name in ("python.c", "features.c")]
+    for sources in [CSRC / "library.c"], extensions:
         output_of(*zig, "-std=gnu11", "-O1", f"-I{CSRC}", *sources, "-o", tmp_path / "out.dylib")
         assert (tmp_path / "out.dylib").read_bytes().startswith(arm64_mach_o)

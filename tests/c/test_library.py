@@ -4,7 +4,6 @@ import importlib.util
 import itertools
 import os
 import re
-import tomllib
 from pathlib import Path
 
 import pytest
@@ -126,8 +125,7 @@ def test_the_manuals_client_builds_with_pkg_config(installed, tmp_path, compiler
     libraries = library_folder(installed)
     environment = os.environ | {"PKG_CONFIG_PATH": f"{libraries}/pkgconfig"}
     version = output_of("pkg-config", "--modversion", "tensor-arena", env=environment)
-    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-    assert version.strip() == project["version"]
+    assert version.strip() == arena.__version__
     flags = output_of(
         "pkg-config", "--static", "--cflags", "--libs", "tensor-arena", env=environment
     )

@@ -45,7 +45,7 @@ ffi.compile(target="_core.abi3.so")
 CHECK = """
 import importlib, os, pkgutil, arena, arena._core as core
 for module in pkgutil.walk_packages(arena.__path__, "arena."):
-    if not module.name.endswith("__main__"):
+    if not module.name.endswith(("__main__", "libtensor_arena_ops")):
         importlib.import_module(module.name)
 print(core.ffi.string(core.lib.arena_os_name()).decode(), hasattr(os, "O_TMPFILE"))
 """

@@ -48,7 +48,7 @@ def bytes_read():
 def rewrite(path, at=0):
     """Change one byte in place, and restore the time."""
     status = path.stat()
-    path.chmod(0o600)
+    path.chmod(status.st_mode | 0o200)
     with open(path, "r+b") as file:
         byte = os.pread(file.fileno(), 1, at)
         os.pwrite(file.fileno(), bytes([byte[0] ^ 1]), at)

@@ -1,4 +1,4 @@
-#include "kernels/features.h"
+#include "api/features.h"
 
 #include <string.h>
 
