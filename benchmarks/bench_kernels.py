@@ -136,7 +136,8 @@ def _first_token(script):
 @benchmark
 def first_token_and_disk():
     """From the start of Python to SmolLM2's first token after a prompt of 8, with the variant in
-    the store and the files in the page cache. Neither side holds or loads a tokenizer."""
+    the store and the files in the page cache. Neither side holds or loads a tokenizer. The best of
+    15, in turns."""
     path = str(models.path("llm-fused"))
     llama_build.folder()
     for bits, kind in GGUF_KINDS.items():
@@ -148,7 +149,7 @@ def first_token_and_disk():
                     _FIRST_TOKEN["arena"].format((store, path, bits, threads)),
                     _FIRST_TOKEN[LLAMA].format(str(file), threads),
                 )
-                ours, theirs = _best_in_turns([partial(_first_token, s) for s in scripts], 5)
+                ours, theirs = _best_in_turns([partial(_first_token, s) for s in scripts], 15)
                 what = f"{bits} bits, {THREADS[threads]}: first token"
                 yield Figure(what, ours, "s", LLAMA, theirs, max_ratio=1.0)
             ours, theirs = harness.disk(store) / MiB, file.stat().st_size / MiB
@@ -217,16 +218,30 @@ def _write_layers(path, width, count=96):
     return path
 
 
+def _seconds_to_open(path, store):
+    """Without a store, in onnxruntime alone."""
+    opener = partial(_default_session, path)
+    if store:
+        opener = arena.jit.Loader(store).compile(path).session
+    return harness.best_seconds(opener, repeat=2)
+
+
+def _opening_alone(path, store):
+    """In one process, arena's session would pay for returning the peer's memory to the system."""
+    return harness.isolated(_seconds_to_open, path, store).result
+
+
 @benchmark
 def opening():
-    """The time to open a session of a compiled variant, the best of three. The made-up models have
-    the same 96 layers, with 48 and 486 MiB of weights."""
+    """The time to open a session of a compiled variant, the best of four in two processes. The
+    made-up models have the same 96 layers, with 48 and 486 MiB of weights."""
     with tempfile.TemporaryDirectory() as folder:
         loader = arena.jit.Loader(Path(folder, "store"))
         for name, title in ("bert", "BERT"), ("llm", "LLM"), ("llm-fused", "Fused LLM"):
             path = models.path(name)
-            openers = loader.compile(path).session, partial(_default_session, path)
-            ours, theirs = np.array(harness.best_seconds(*openers, repeat=3)) * 1000
+            loader.compile(path)
+            timers = [partial(_opening_alone, path, at) for at in (loader.store.folder, None)]
+            [ours], [theirs] = np.array(_best_in_turns(timers, 2)) * 1000
             yield Figure(title, ours, "ms", DEFAULT, theirs, max_ratio=0.08)
         paths = (_write_layers(Path(folder, f"{width}.onnx"), width) for width in (1152, 362))
         openers = [loader.compile(path).session for path in paths]
