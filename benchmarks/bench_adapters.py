@@ -90,17 +90,17 @@ def _tokens(graph):
             variant = compiled(adapters=[write_adapter(folder / kind, modules, 0)])
             run = runs[f"empty slots on {kind}"] = step(session_of(variant))
             runs[f"an adapter on {kind}"] = functools.partial(run, variant.adapter(folder / kind))
-        times = dict(zip(runs, best_seconds(*runs.values(), repeat=150), strict=True))
+        # One lucky run would decide a best time, and these differences are smaller than luck.
+        turns = [best_seconds(*runs.values(), repeat=1) for _ in range(150)]
+    times = dict(zip(runs, np.median(turns, axis=0) * 1000, strict=True))
     base = times.pop("base")
-    for (what, seconds), limit in zip(times.items(), (1.05, 1.15, 1.05, 1.3), strict=True):
-        yield Figure(
-            f"A token with {what}, {graph}", seconds, "s", "no slots", base, max_ratio=limit
-        )
+    for (what, own), limit in zip(times.items(), (1.05, 1.15, 1.05, 1.3), strict=True):
+        yield Figure(f"A token with {what}", own, "ms", "no slots", base, max_ratio=limit)
 
 
 @benchmark
 def token_plain():
-    """One token after 32, from the plain export: the best of 150 runs, taken in turn."""
+    """One token after 32, from the plain export: the median of 150 runs, taken in turn."""
     yield from _tokens("plain graph")
 
 
@@ -125,7 +125,7 @@ def _each_more(graph):
             for _, each in taken:
                 token(each)
             after = disk(folder / "store"), resident()
-            size, what = disk(first) / MiB, f"an adapter on {kind}, {graph}"
+            size, what = disk(first) / MiB, f"an adapter on {kind}"
             for cost, limit, old, new in zip(
                 ("Disk", "Memory"), (1.2, 1.5), before, after, strict=True
             ):
@@ -142,7 +142,7 @@ def _each_more(graph):
                     functools.partial(token, options),
                     repeat=100,
                 )
-                what = f"A token with another adapter each time, {graph}"
+                what = "A token with another adapter each time"
                 yield Figure(what, switching, "s", "one adapter", staying, max_ratio=1.03)
 
 

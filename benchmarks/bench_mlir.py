@@ -198,13 +198,13 @@ def resident_of(path):
 def tracing():
     """`ctx.gc([module])` for a long function over a 32 MiB weight in a mapped file. Linear time
     is a ratio of 10, and somewhat more once the IR outgrows the CPU's caches; quadratic is 100."""
-    with arena.Context() as ctx, tempfile.NamedTemporaryFile() as file:
-        np.ones(8 * MiB, np.float32).tofile(file.name)
-        blob = ctx.map_file(file.name, np.float32, (2048, 4096))
+    with arena.Context() as ctx, tempfile.TemporaryDirectory() as folder:
+        np.ones(8 * MiB, np.float32).tofile(path := f"{folder}/weight")
+        blob = ctx.map_file(path, np.float32, (2048, 4096))
         weight = arena.mlir.attribute(blob, new_mlir_context())
         small, large = (build(chain(length), weight) for length in (10_000, 100_000))
         short, long = best_seconds(lambda: ctx.gc([small]), lambda: ctx.gc([large]), repeat=3)
-        touched = resident_of(file.name) / MiB
+        touched = resident_of(path) / MiB
         assert blob.alive
     yield Figure("100,000 operations", long, "s", "10,000 operations", short, max_ratio=20)
     yield Figure("Pages of the weight touched", touched, "MiB", at_most=0)
