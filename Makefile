@@ -15,7 +15,7 @@ demo: $(VENV)/has-demo
 test: $(VENV)/has-test
 	$(BIN)/python -m pytest -q -rfEs -n auto --dist worksteal -m "not ci"
 
-# The tests that download models, or need micromamba or the programs in .ci/packages.
+# The tests that are slow, download models, or need micromamba or the programs in .ci/packages.
 test-tools: $(VENV)/has-tools
 	$(BIN)/python -m pytest -q -rfEs -n auto --dist worksteal -m ci
 

@@ -30,6 +30,7 @@ def run(program, tests, *runner):
     return output
 
 
+@pytest.mark.ci
 def test_on_this_machine(tmp_path):
     assert run(build(tmp_path, CC, "-O1"), [*EVERYTHING, "stack"]).startswith("linux")
 

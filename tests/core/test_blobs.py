@@ -230,6 +230,7 @@ def test_a_misaligned_file_is_lent_in_place_only_to_a_host_that_allows_it(ctx, t
     assert ctx.stats().resident_bytes == 0
 
 
+@pytest.mark.ci
 def test_dead_loans_between_live_ones_stay_under_the_limit_on_mappings(ctx):
     blobs = [ctx.put(np.int32(i)) for i in range(70_000)]
     buffers = [blob.lend() for blob in blobs]

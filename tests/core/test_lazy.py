@@ -76,6 +76,7 @@ def test_a_recipe_whose_uses_double_at_every_level_is_read_in_bounded_time(ctx):
     assert_same_bits(blob.numpy(), array)
 
 
+@pytest.mark.ci
 def test_two_interlocked_stencils_are_computed_in_stages(ctx):
     def run(a, b):
         for _ in range(300):

@@ -92,6 +92,7 @@ def test_descriptors_do_not_grow_with_the_tensors(ctx, path):
     assert len(os.listdir("/proc/self/fd")) <= before + 1
 
 
+@pytest.mark.ci
 def test_what_the_library_could_not_read_is_not_written(ctx, path):
     blob = ctx.put(np.int8(1))
     with pytest.raises(ValueError, match="reserves"):

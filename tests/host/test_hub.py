@@ -57,6 +57,7 @@ def hub(tmp_path):
         server.shutdown()
 
 
+@pytest.mark.ci
 def test_names_of_the_hub_bring_their_data_files_and_then_need_no_network(hub, tmp_path):
     for seed, commit in enumerate(COMMITS.values()):
         (folder := tmp_path / commit / "onnx").mkdir(parents=True)

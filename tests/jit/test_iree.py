@@ -55,12 +55,14 @@ def test_small_weights_and_narrow_types_are_parameters_too(loader, tmp_path):
     assert_runs_like(variant.session(), model, atol=1e-4)
 
 
+@pytest.mark.ci
 def test_an_adapter_is_merged_and_open_shapes_run(loader, model, tmp_path):
     write_adapter(folder := tmp_path / "lora")
     expected = loader.compile(model, adapter=folder, kernels="onnxruntime")
     assert_runs_like(loader.compile(model, adapter=folder, **IREE).session(), expected.path)
 
 
+@pytest.mark.ci
 def test_run_takes_and_gives_what_onnxruntimes_does(loader, tmp_path):
     nodes = [
         node("Cast", ["n"], ["f"], to=TensorProto.DOUBLE),
@@ -108,6 +110,7 @@ def test_an_operator_that_it_cannot_compile_is_named_and_nothing_is_stored(loade
     assert loader.store.names() == [] and capfd.readouterr() == ("", "")
 
 
+@pytest.mark.ci
 def test_machine_code_is_refused_on_another_cpu(loader, tmp_path, monkeypatch):
     model = model_of([node("Neg", ["x"], ["y"])], [], [value("x", [2])], [value("y", [2])])
     onnx.save(model, path := tmp_path / "m.onnx")
@@ -122,6 +125,7 @@ def session_of(loader, tmp_path, nodes, constants, inputs, outputs):
     return loader.compile(write(model, tmp_path / "m.onnx"), **IREE).session()
 
 
+@pytest.mark.ci
 def test_open_lengths_that_differ_are_refused_and_a_traced_one_is_not_believed(loader, tmp_path):
     nodes = [node("Add", ["a", "b"], ["sum"]), node("Concat", ["sum", "a"], ["y"], axis=0)]
     ends = [value("a", ["n"]), value("b", ["m"])], [value("y", [2])]

@@ -153,6 +153,7 @@ def one_weight_two_kernels(side=1024):
     return model_of(nodes, constants, [value("x", shape)], [value("y", shape)])
 
 
+@pytest.mark.ci
 @pytest.mark.parametrize(
     ("build", "bits"),
     [

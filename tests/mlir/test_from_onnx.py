@@ -197,6 +197,7 @@ def test_the_lengths_of_a_long_split_still_give_shapes(load, imported):
     assert "vtensor<[?]" not in str(imported(load(model(text, lengths=np.full(130, 2)))))
 
 
+@pytest.mark.ci
 def test_the_output_of_irees_own_command_is_externalized_and_reported(ctx, iree, tmp_path):
     from iree.compiler.tools.import_onnx.__main__ import main, parse_arguments
 

@@ -42,6 +42,7 @@ def test_iree_runs_a_module_whose_constants_of_every_kind_became_parameters(ctx,
     assert_same_bits(in_iree(module, parameters, WEIGHTS), expected)
 
 
+@pytest.mark.ci
 def test_globals_give_their_parameters_distinct_plain_names(ctx, iree):
     text = """
     util.global private @"a b" = dense_resource<a> : $t
@@ -79,6 +80,7 @@ def adding(ir, dialect, element, conversion, values):
     return ir.Module.parse(with_resource(text, values, alignment=8))
 
 
+@pytest.mark.ci
 @pytest.mark.parametrize(
     ("dialect", "element", "dtype", "conversion"),
     [
@@ -102,6 +104,7 @@ def test_iree_runs_parameters_of_types_that_it_converts(
     assert_same_bits(in_iree(module, parameters, WEIGHTS), WEIGHTS * 101)
 
 
+@pytest.mark.ci
 def test_iree_never_reads_an_f64_parameter_as_f32(ctx, iree):
     module = adding(
         iree, "arith", "f64", "%floats = arith.truncf %w : $w to $t", WEIGHTS.astype("f8")
@@ -155,6 +158,7 @@ def test_a_build_without_irees_dialects_says_what_to_do(ctx):
         arena.mlir.externalize(ctx, ir.Module.parse("module {}", ir.Context()))
 
 
+@pytest.mark.ci
 @pytest.mark.parametrize(
     ("element", "dtype", "use"),
     [
@@ -179,6 +183,7 @@ def test_iree_compiles_small_constants_of_types_that_it_takes_only_as_dense(
     assert_same_bits(in_iree(module, {}, np.ones(64, "f4")), values[:64].astype("f4"))
 
 
+@pytest.mark.ci
 @pytest.mark.parametrize(("element", "dtype"), [("f32", "f4"), ("ui8", "u1")])
 def test_iree_runs_the_parameters_of_a_tosa_module(ctx, iree, element, dtype):
     use = "tosa.add %w, %x : ($t, $t) -> $t" if dtype == "f4" else "tensor.cast %w : $t to $t"
@@ -193,6 +198,7 @@ def test_iree_runs_the_parameters_of_a_tosa_module(ctx, iree, element, dtype):
     assert in_iree(module, parameters, np.zeros_like(values)).tobytes() == values.tobytes()
 
 
+@pytest.mark.ci
 @pytest.mark.parametrize(("element", "dtype"), [("f32", "f4"), ("si64", "i8"), ("ui8", "u1")])
 def test_iree_runs_the_parameters_of_a_torch_module(ctx, iree, element, dtype):
     values = (np.arange(1024) % 100).astype(dtype)
@@ -293,6 +299,7 @@ def updating(kind, tensor_type):
     }}""".replace("$t", tensor_type)
 
 
+@pytest.mark.ci
 @pytest.mark.parametrize("kind", MUTABLE_GLOBALS)
 def test_a_mutable_global_is_updated_in_a_copy_of_its_blob(ctx, iree, kind):
     text = updating(kind, TYPE)
@@ -304,6 +311,7 @@ def test_a_mutable_global_is_updated_in_a_copy_of_its_blob(ctx, iree, kind):
     assert_same_bits(blob.numpy(), WEIGHTS)
 
 
+@pytest.mark.ci
 @pytest.mark.parametrize("is_mapped", [False, True], ids=["stored", "mapped"])
 def test_a_parameter_that_was_never_externalized_is_written_in_a_copy(
     ctx, iree, tmp_path, is_mapped

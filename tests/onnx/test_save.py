@@ -173,6 +173,7 @@ def old_and_new(ctx, folder, external):
     return path, load(ctx, write(dense(5, 3), folder / "new.onnx"))
 
 
+@pytest.mark.ci
 @both_layouts
 def test_a_save_killed_at_any_step_leaves_the_old_model_or_the_new(ctx, tmp_path, external):
     def die_at(step):

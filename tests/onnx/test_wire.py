@@ -110,6 +110,7 @@ def test_the_scanner_agrees_with_protobuf():
     assert {(False, 0), (True, 2), (True, 5), (True, 10)} <= outcomes
 
 
+@pytest.mark.ci
 def test_a_mutant_is_refused_or_loads_with_the_weights_that_protobuf_sees(ctx, tmp_path):
     path, loaded = tmp_path / "m.onnx", 0
     for seed in range(ROUNDS // 5):

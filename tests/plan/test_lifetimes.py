@@ -112,6 +112,7 @@ def in_place_models(op):
             yield parse(f"({', '.join(inputs)}) => ({result}[{shape}] y) {{ {nodes} }}", opset)
 
 
+@pytest.mark.ci
 @pytest.mark.parametrize("op", IN_PLACE)
 def test_each_kernel_that_works_in_place_gives_the_same_result(op):
     shared = 0

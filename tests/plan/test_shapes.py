@@ -142,6 +142,7 @@ def test_any_slice(start, stop, stride):
     assert assert_exact("float[n] x", "y = Slice(x, a, b, c0, k)", {"n": (0, 9)}, **constants)
 
 
+@pytest.mark.ci
 @settings(max_examples=80)
 @given(
     st.sampled_from(["Conv", "ConvTranspose", "MaxPool", "AveragePool"]),
@@ -165,6 +166,7 @@ STEPS = ["Add({}, {})", "Sub({}, {})", "Mul({}, {})", "Min({}, {})", "Max({}, {}
 STEPS += ["Div({}, c3)", "Div({}, m2)", "Mod({}, c5)", "Mod<fmod=1>({}, c4)", "Div({}, v1)"]
 
 
+@pytest.mark.ci
 @settings(max_examples=40)
 @given(st.data())
 def test_any_arithmetic_on_lengths(data):

@@ -108,6 +108,7 @@ def library(tmp_path_factory):
     return path
 
 
+@pytest.mark.ci
 @pytest.mark.parametrize("calls", [SOME_CALLS, *ALL_CALLS], ids=str)
 @pytest.mark.parametrize("fault", FAULTS)
 def test_the_store_opens_verifies_and_has_every_name_after(library, tmp_path, fault, calls):
