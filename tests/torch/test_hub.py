@@ -12,7 +12,6 @@ from tests.host.test_hub import COMMITS, hub
 __all__ = ["hub"]
 
 
-@pytest.mark.ci
 def test_only_the_shards_and_the_configuration_are_fetched_and_only_once(hub, tmp_path):
     (folder := tmp_path / COMMITS["main"] / "tuned").mkdir(parents=True)
     files = {"a": "model-1-of-2.safetensors", "b": "model-2-of-2.safetensors"}
