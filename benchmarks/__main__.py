@@ -13,7 +13,12 @@ from benchmarks import harness, tables
 AREAS = sorted(
     path.stem.removeprefix("bench_") for path in Path(__file__).parent.glob("bench_*.py")
 )
-PAGE = harness.DOCS / "benchmarks.md"
+# The manual has what users choose arena for, in this order. The parts' figures stand here.
+IN_THE_MANUAL = ["kernels", "jit", "adapters", "quantization", "bundle", "torch", "iree", "mlir"]
+PAGES = {
+    harness.DOCS / "benchmarks.md": IN_THE_MANUAL,
+    Path(__file__).with_name("README.md"): [area for area in AREAS if area not in IN_THE_MANUAL],
+}
 
 
 def main() -> int:
@@ -64,12 +69,12 @@ def benchmarks_of(area: str) -> dict[str, harness.Benchmark]:
 
 
 def write(name: str, section: str) -> None:
-    """Replace one section of the page, and drop those of benchmarks that are gone."""
-    page = PAGE.read_text(encoding="utf-8")
+    """Replace one section of its page, and drop those of benchmarks that are gone."""
+    [(file, areas)] = (page for page in PAGES.items() if name.partition(".")[0] in page[1])
+    page = file.read_text(encoding="utf-8")
     sections = tables.sections_of(page) | {name: section}
-    areas = [area for area in AREAS if any(name.startswith(f"{area}.") for name in sections)]
     kept = [sections[name] for area in areas for name in benchmarks_of(area) if name in sections]
-    PAGE.write_text(tables.with_sections(page, kept), encoding="utf-8")
+    file.write_text(tables.with_sections(page, kept), encoding="utf-8")
 
 
 if __name__ == "__main__":

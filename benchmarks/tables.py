@@ -1,4 +1,4 @@
-"""Figures as Markdown, for the terminal and for the generated part of docs/benchmarks.md."""
+"""Figures as Markdown, for the terminal and for the generated part of the pages of results."""
 
 import inspect
 import os
