@@ -6,6 +6,8 @@ import importlib
 import inspect
 from pathlib import Path
 
+import pytest
+
 import arena
 from arena import cli
 
@@ -66,6 +68,7 @@ def describe():
     yield from describe_commands(cli._parser())
 
 
+@pytest.mark.ci  # arena.torch needs torch.
 def test_names_signatures_and_flags_are_those_that_were_promised():
     assert list(describe()) == Path(__file__).with_name("public_api.txt").read_text().splitlines()
 
