@@ -2,6 +2,7 @@
 
 import json
 import os
+import shlex
 import subprocess
 import sys
 import zipfile
@@ -11,6 +12,7 @@ import pytest
 
 from benchmarks import native
 from tests.c.support import install_library
+from tests.test_docs import blocks
 
 pytestmark = pytest.mark.ci
 
@@ -66,7 +68,12 @@ def test_a_manylinux_wheel_and_the_c_library_built_from_the_sdist(tmp_path):
     programs = install_and_use(wheel, tmp_path, **no_compiler)
     process = subprocess.run([programs / "arena", "inspect", "x.onnx"], capture_output=True)
     assert process.returncode == 1 and b'pip install "tensor-arena[onnx]"' in process.stderr
-    run(programs / "pip", "install", "--quiet", "--no-compile", f"{wheel}[onnx]", **no_compiler)
+    # The README's first screen, with only what its own command installs.
+    (_, install), (_, code), *_ = blocks(ROOT / "README.md")
+    _, *arguments = shlex.split(install.replace(".[", f"{wheel}["), comments=True)
+    run(programs / "pip", *arguments, "--quiet", "--no-compile", **no_compiler)
+    code = code.replace("Loader()", "Loader('store')")
+    assert run(programs / "python", "-c", code, cwd=tmp_path) == "Kittens like fish.\n"
     run(programs / "python", ROOT / "tests/shipping/installed.py", cwd=tmp_path, **no_compiler)
 
     (sdist,) = tmp_path.glob("tensor_arena-*.tar.gz")
