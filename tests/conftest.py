@@ -1,4 +1,6 @@
+import gc
 import importlib
+import os
 import pkgutil
 import signal
 
@@ -16,6 +18,10 @@ settings.load_profile("seeded")
 
 # A shell starts a background job with Ctrl-C ignored, and the tests of interrupts need it.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+# An earlier test may have left an onnxruntime session in a cycle. A forked child that collected it
+# would wait for ever for the session's threads, which stayed in the parent.
+os.register_at_fork(before=gc.freeze, after_in_parent=gc.unfreeze)
 
 
 def pytest_runtest_setup(item):
