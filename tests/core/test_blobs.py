@@ -182,6 +182,7 @@ MAKERS = {
 }
 
 
+@pytest.mark.ci
 @pytest.mark.parametrize("size", [100, MiB])
 @pytest.mark.parametrize("make", MAKERS.values(), ids=MAKERS)
 def test_a_lent_buffer_stays_put_and_faults_once_its_blob_is_freed(tmp_path, make, size):

@@ -28,6 +28,7 @@ def test_random_recipes_match_numpy(kernels, budget, seeds, tmp_path):
             ctx.verify()
 
 
+@pytest.mark.ci
 @pytest.mark.parametrize("item", [1, 2, 3, 4, 8, 16])
 @pytest.mark.parametrize(
     ("shape", "axes"),

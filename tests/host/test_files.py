@@ -96,6 +96,7 @@ def test_a_killed_process_leaves_nothing_behind(tmp_path):
     assert contents(tmp_path) == {}
 
 
+@pytest.mark.ci
 @pytest.mark.parametrize("call", ["fsync", "link", "replace", "unlink"])
 def test_the_next_writer_clears_what_a_kill_at_any_step_left(folder, call):
     def dies_at(step):

@@ -51,6 +51,7 @@ def in_plain_onnxruntime(path, *, library):
     return onnxruntime.InferenceSession(path, options)
 
 
+@pytest.mark.ci
 @pytest.mark.parametrize("kind", MODELS)
 def test_it_runs_with_no_source_no_store_and_nothing_of_this_cpu(tmp_path, kernels, kind):
     source = write(MODELS[kind](), tmp_path / "m.onnx")

@@ -19,6 +19,7 @@ def is_steady(case, expected):
     return all(a.shape == b.shape and np.allclose(a, b, rtol=0.01, atol=0.05) for a, b in pairs)
 
 
+@pytest.mark.ci
 @pytest.mark.parametrize("batch", range(_BATCHES))
 def test_a_variant_opens_and_answers_as_its_source_does(loader, tmp_path, batch):
     checked = 0

@@ -41,6 +41,7 @@ def optimised_by_onnxruntime(path):
     return onnx.load(options.optimized_model_filepath).graph
 
 
+@pytest.mark.ci
 @pytest.mark.parametrize("segment_bytes", [1, 50_000, segments.SEGMENT_BYTES])
 @pytest.mark.parametrize("kind", REWRITTEN)
 def test_cuts_change_neither_results_nor_kernels(

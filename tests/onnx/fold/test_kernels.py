@@ -189,6 +189,7 @@ def assert_close(actual, expected, case):
         assert np.allclose(*wide, rtol=tolerance, atol=tolerance * 30, equal_nan=True), case
 
 
+@pytest.mark.ci
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.parametrize("rows", [3, pytest.param(900, marks=pytest.mark.ci)])
 @pytest.mark.parametrize("kind", KINDS)
