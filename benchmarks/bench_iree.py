@@ -1,6 +1,5 @@
 """The loader with IREE as its target."""
 
-import gc
 import os
 import tempfile
 import time
@@ -9,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 import arena
-from benchmarks import models
+from benchmarks import harness, models
 from benchmarks.harness import Figure, MiB, benchmark, disk, isolated, resident
 
 
@@ -66,11 +65,5 @@ def long_life():
             session = loader.compile(path, dims={"batch": batch}, target="iree").session()
             session.run(None, {"x": np.ones((batch, 512), "f4")})
             del session
-            gc.collect()
-            descriptors = len(os.listdir("/proc/self/fd"))
-            marks.append((resident("RssAnon") / MiB, descriptors, disk(store) / MiB))
-    early, late = np.max(marks[20:40], axis=0), np.max(marks[-20:], axis=0)
-    for at, (what, unit) in enumerate(
-        [("Private memory", "MiB"), ("Descriptors", ""), ("Disk", "MiB")]
-    ):
-        yield Figure(what, late[at], unit, "early on", early[at], max_ratio=1.05)
+            marks.append(harness.footprint(store))
+    yield from harness.flatness(marks[20:40], marks[-20:])

@@ -1,8 +1,6 @@
 """The loader, from a file to a running model, beside onnxruntime at its default and by hand."""
 
-import gc
 import json
-import os
 import subprocess
 import sys
 import tempfile
@@ -259,11 +257,5 @@ def long_life():
                 session.run(None, _feeds(session, dims))
                 del session
             del variant
-            gc.collect()
-            descriptors = len(os.listdir("/proc/self/fd"))
-            marks.append((resident("RssAnon") / MiB, descriptors, disk(folder) / MiB))
-    early, late = np.max(marks[20:60], axis=0), np.max(marks[-40:], axis=0)
-    for at, (what, unit) in enumerate(
-        [("Private memory", "MiB"), ("Descriptors", ""), ("Disk", "MiB")]
-    ):
-        yield Figure(what, late[at], unit, "early on", early[at], max_ratio=1.05)
+            marks.append(harness.footprint(folder))
+    yield from harness.flatness(marks[20:60], marks[-40:])

@@ -9,6 +9,7 @@
 Each benchmark runs in a process of its own, and so does each call of `isolated` and `command`.
 """
 
+import gc
 import os
 import pickle
 import subprocess
@@ -96,6 +97,20 @@ def mappings() -> int:
 def disk(folder: str | os.PathLike[str]) -> int:
     """The bytes that the files in a folder take on the disk."""
     return sum(file.stat().st_blocks * 512 for file in Path(folder).rglob("*"))
+
+
+def footprint(store: str | os.PathLike[str]) -> tuple[float, int, float]:
+    """What a long-lived loader must keep flat: private MiB, descriptors, and its store's MiB."""
+    gc.collect()
+    return resident("RssAnon") / MiB, len(os.listdir("/proc/self/fd")), disk(store) / MiB
+
+
+def flatness(early: list[tuple[float, ...]], late: list[tuple[float, ...]]) -> Iterator[Figure]:
+    """The highest of the late footprints, against the highest of the early ones."""
+    kinds = ("Private memory", "MiB"), ("Descriptors", ""), ("Disk", "MiB")
+    for at, (what, unit) in enumerate(kinds):
+        before, after = (max(mark[at] for mark in marks) for marks in (early, late))
+        yield Figure(what, after, unit, "early on", before, max_ratio=1.05)
 
 
 def best_seconds(*functions: Callable[[], object], repeat: int = 5) -> list[float]:
